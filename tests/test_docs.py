@@ -13,14 +13,10 @@ import pytest
 
 import jaxreplay
 from docs import make_api
+from tests.support.pages import ROOT, python_blocks
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MODULES = [m.name for m in pkgutil.walk_packages(jaxreplay.__path__, "jaxreplay.")]
-
-
-def python_blocks(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)

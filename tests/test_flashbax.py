@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from tests.kinds import keys
-from tests.test_items import KEY
+from tests.support.draws import KEY, keys
 
 pytestmark = pytest.mark.filterwarnings("ignore:::flashbax")
 ROLLOUTS = jnp.arange(36).reshape(3, 6, 2)  # [rollout, time, env]

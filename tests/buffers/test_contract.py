@@ -10,20 +10,9 @@ import pytest
 from jax import lax
 
 import jaxreplay as jr
-from tests.kinds import (
-    ENVS,
-    KINDS,
-    MAIN_SAMPLERS,
-    SAMPLERS,
-    Items,
-    assert_close,
-    assert_frequencies,
-    every,
-    filled,
-    keys,
-    many,
-    row,
-)
+from tests.support.checks import assert_close, assert_frequencies
+from tests.support.draws import keys, many, row
+from tests.support.kinds import ENVS, KINDS, MAIN_SAMPLERS, SAMPLERS, Items, every, filled
 
 
 def outcomes(index, everything):

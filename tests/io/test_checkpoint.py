@@ -17,12 +17,14 @@ import pytest
 from flax import nnx
 
 import jaxreplay as jr
-from tests.checkpoint_cases import CASES, FIXTURES, Exotic, future, with_history
-from tests.kinds import KINDS, SAMPLERS, Transitions, assert_close, filled, keys
-from tests.test_items import KEY, LINEAR, contents, holding
+from tests.io.checkpoint_cases import CASES, FIXTURES, Exotic, future, with_history
+from tests.support.checks import assert_close
+from tests.support.draws import KEY, keys
+from tests.support.items import LINEAR, contents, holding
+from tests.support.kinds import KINDS, SAMPLERS, Transitions, filled
+from tests.support.pages import ROOT
 
 ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu"}
-ROOT = Path(__file__).parent.parent
 
 
 def abstract(name):
@@ -218,7 +220,7 @@ def test_two_processes_add_sample_update_save_and_load(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "-m", "tests.distributed_worker", address, str(tmp_path)]
+    command = [sys.executable, "-m", "tests.io.distributed_worker", address, str(tmp_path)]
     workers = [
         subprocess.Popen(
             [*command, str(i)], env=ON_CPU, cwd=ROOT, stdout=subprocess.PIPE, text=True

@@ -11,41 +11,12 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jr
-from tests import test_copies
-from tests.kinds import (
-    ENVS,
-    KINDS,
-    SAMPLERS,
-    Items,
-    Sequences,
-    Transitions,
-    assert_close,
-    keys,
-    row,
-)
-from tests.test_items import KEY, LINEAR
-
-
-def make_mesh(shape=(8,), names=("data",), kind=AxisType.Auto):
-    devices = jax.devices("cpu")[: math.prod(shape)]
-    return jax.make_mesh(shape, names, axis_types=(kind,) * len(shape), devices=devices)
-
-
-def sharded(kind, sampler, mesh, capacity=None):
-    """`kind`'s buffer on each device along "data"."""
-    n, example = mesh.shape["data"], kind.inputs(np.random.default_rng(0), ())
-    constructor, options = jr.item_buffer, {}
-    if isinstance(kind, Transitions):
-        constructor = jr.transition_buffer
-        options = {"autoreset": "same_step", "n_step": 3, "frame_stack": 3, "gamma": 0.5}
-    elif isinstance(kind, Sequences):
-        constructor, options = jr.sequence_buffer, {"length": 3, "period": 2, "episode_end": "done"}
-    if options:
-        options["num_envs"] = n * ENVS
-    capacity = n * (capacity or jax.eval_shape(lambda: kind.make(sampler)).capacity)
-    return jr.sharded(
-        constructor, example, capacity, mesh=mesh, axis="data", sampler=sampler, **options
-    )
+from tests.support.checks import assert_close
+from tests.support.draws import KEY, keys, row
+from tests.support.hlo import large_copies
+from tests.support.items import LINEAR
+from tests.support.kinds import ENVS, KINDS, SAMPLERS, Items, Sequences
+from tests.support.meshes import make_mesh, sharded
 
 
 def unequal(sampler):
@@ -135,18 +106,17 @@ def test_a_row_moved_to_another_shard_is_counted_and_a_strided_split_is_fine():
 
 
 @pytest.mark.parametrize(
-    ("kind", "sampler", "order"),
+    ("kind", "sampler", "adds_first"),
     [
-        ("items", "stored", test_copies.sample_add_update),
-        ("transitions", "proportional", test_copies.add_sample_update),
-        ("sequences", "rank", test_copies.add_sample_update),
+        ("items", "stored", False),
+        ("transitions", "proportional", True),
+        ("sequences", "rank", True),
     ],
 )
-def test_only_scalars_cross_devices_and_nothing_is_copied(kind, sampler, order):
+def test_only_scalars_cross_devices_and_nothing_is_copied(kind, sampler, adds_first):
     kind, mesh = KINDS[kind], make_mesh()
 
     def step(buffer, steps, key):
-        adds_first = order is test_copies.add_sample_update
         buffer = buffer.add(steps) if adds_first else buffer
         batch = buffer.sample(key, 256, normalize="buffer")
         buffer = buffer if adds_first else buffer.add(steps)
@@ -163,7 +133,7 @@ def test_only_scalars_cross_devices_and_nothing_is_copied(kind, sampler, order):
     results = re.findall(rf"= (.*?) (?:{names})(?:-start)?\(", compiled.as_text())
     shapes = [shape for result in results for shape in re.findall(r"\[([\d,]*)\]", result)]
     assert shapes and all(shape in ("", "1", "2") for shape in shapes)
-    assert not test_copies.large_copies(compiled, 2**16)
+    assert not large_copies(compiled, 2**16)
 
 
 @pytest.mark.parametrize(

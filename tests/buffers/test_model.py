@@ -7,8 +7,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import jaxreplay as jr
-from tests.kinds import ENVS, SAMPLERS, Items, Sequences, Transitions, assert_close, every, row
-from tests.model import Model
+from tests.support.checks import assert_close
+from tests.support.draws import row
+from tests.support.kinds import ENVS, SAMPLERS, Items, Sequences, Transitions, every
+from tests.support.model import Model
 
 PRIORITIES = np.float32([0, 0.5, 0.5, -0.5, 1, 2, -2, 2.7, 7, np.nan, np.inf])
 OPERATIONS = ["add"] * 6 + ["update"] * 4 + ["clear", "keep", "special", "alpha"]

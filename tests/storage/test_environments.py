@@ -9,7 +9,9 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 import jaxreplay as jr
-from tests.kinds import SAMPLERS, assert_close, row
+from tests.support.checks import assert_close
+from tests.support.draws import row
+from tests.support.kinds import SAMPLERS
 
 ENVS, ROWS, GAMMA, STEPS = 3, 13, 0.9, 60
 SETTINGS = pytest.mark.parametrize(

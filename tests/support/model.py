@@ -181,8 +181,12 @@ class Model:
     def probabilities(self, ranked):
         """For the ids in order of rank. Segments are checked apart."""
         if isinstance(self.sampler, jr.RankBased):
-            mass = np.arange(1.0, len(ranked) + 1) ** -self.alpha
-        else:
-            priority = np.array([self.priority[id] for id in ranked], np.float64)
-            mass = np.maximum((priority + getattr(self.sampler, "epsilon", 0)) ** self.alpha, 1e-14)
+            return power_law(len(ranked), self.alpha)
+        priority = np.array([self.priority[id] for id in ranked], np.float64)
+        mass = np.maximum((priority + getattr(self.sampler, "epsilon", 0)) ** self.alpha, 1e-14)
         return mass / mass.sum()
+
+
+def power_law(size, alpha):
+    mass = np.arange(1.0, size + 1) ** -alpha
+    return mass / mass.sum()

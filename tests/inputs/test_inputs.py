@@ -7,8 +7,8 @@ import pytest
 from jax.experimental import checkify
 
 import jaxreplay as jr
+from tests.support.draws import KEY
 
-KEY = jax.random.key(0)
 EXAMPLE = {"obs": {"pixels": np.zeros(2, np.uint8)}, "action": 0, "reward": 0.0}
 STEP = jr.Step(np.zeros(2), 0, 0.0, False, False)
 

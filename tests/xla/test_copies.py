@@ -1,8 +1,6 @@
 """The compiled program copies nothing that grows with capacity, in any order of operations."""
 
 import functools
-import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +9,8 @@ import pytest
 from jax import lax
 
 import jaxreplay as jr
-from tests.kinds import ENVS, KINDS, MAIN_SAMPLERS, SAMPLERS, every
-
-CAPACITY = 2**22  # never allocated
+from tests.support.hlo import CAPACITY, assert_no_copy, large_copies
+from tests.support.kinds import ENVS, KINDS, MAIN_SAMPLERS, SAMPLERS, every
 
 
 def learn(kind, buffer, key, batch_size=32, between=lambda buffer: buffer):
@@ -85,35 +82,6 @@ def with_write_back(kind, buffer, steps, key):
     buffer = kind.add(buffer, steps)
     batch = buffer.sample(key, 8)
     return buffer.update_steps(batch.index, {"x": jnp.ones((8, 3, 2))}), batch.data["x"].sum()
-
-
-def compile_loop(kind, make, order, members=()):
-    def loop(buffer, steps, keys):
-        return lax.scan(lambda b, xs: order(kind, b, *xs), buffer, (steps, keys))
-
-    steps = kind.inputs(np.random.default_rng(0), (*members, 3, ENVS))
-    keys = jax.random.split(jax.random.key(0), (*members, 3))
-    if members:
-        loop, make = jax.vmap(loop), jax.vmap(make, axis_size=members[0])
-    return jax.jit(loop, donate_argnums=0).lower(jax.eval_shape(make), steps, keys).compile()
-
-
-def large_copies(compiled, limit):
-    """Copies of `limit` elements or more, outside the rank sampler's merge."""
-    found = []
-    for computation in compiled.as_text().split("\n\n"):
-        if "rank_merge" not in computation:
-            shapes = re.findall(r"= \w+\[([\d,]+)\]\S* copy\(", computation)
-            found += [shape for shape in shapes if math.prod(map(int, shape.split(","))) >= limit]
-    return found
-
-
-def assert_no_copy(kind, sampler, order, members=()):
-    compiled = compile_loop(kind, lambda: kind.make(sampler, CAPACITY), order, members)
-    # The smallest arrays that grow with capacity are a bitmap's, at 1/64 of it for sequences.
-    assert not large_copies(compiled, CAPACITY // 64 * math.prod(members))
-    if not isinstance(sampler, jr.RankBased):  # whose merge needs scratch
-        assert compiled.memory_analysis().temp_size_in_bytes < CAPACITY // 8 * math.prod(members)
 
 
 @pytest.mark.parametrize(

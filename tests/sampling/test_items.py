@@ -7,29 +7,12 @@ import pytest
 from jax.experimental import checkify
 
 import jaxreplay as jr
-from tests.kinds import MAIN_SAMPLERS, SAMPLERS, assert_close, assert_frequencies, keys, many, row
+from tests.support.checks import assert_close, assert_frequencies
+from tests.support.draws import KEY, keys, many, row
+from tests.support.items import LINEAR, contents, holding, priorities, set_priorities
+from tests.support.kinds import MAIN_SAMPLERS, SAMPLERS
 
-LINEAR = jr.Proportional(alpha=1.0, epsilon=0.0)
-KEY = jax.random.key(0)
 each_sampler = pytest.mark.parametrize("sampler", [SAMPLERS[n] for n in MAIN_SAMPLERS], ids=repr)
-
-
-def holding(priorities, capacity=None, sampler=LINEAR):
-    """Items 0, 1, ... with these priorities."""
-    buffer = jr.item_buffer(0, capacity or len(priorities), sampler=sampler)
-    return buffer.add(np.arange(len(priorities)), priority=np.float32(priorities))
-
-
-def contents(buffer):
-    return buffer.peek(int(buffer.size))
-
-
-def set_priorities(buffer, rows, priorities):
-    return buffer.update_priorities(row(contents(buffer).index, np.array(rows)), priorities)
-
-
-def priorities(buffer):
-    return buffer.priorities(contents(buffer).index).tolist()
 
 
 def test_no_drift():

@@ -1,15 +1,12 @@
 """Every storage and sampler, small, with random inputs and the matching model."""
 
 import dataclasses
-import math
 
-import jax
 import numpy as np
 import pytest
-from scipy import stats
 
 import jaxreplay as jr
-from tests import model
+from tests.support import model
 
 ENVS = 2
 
@@ -166,41 +163,3 @@ def filled(kind, buffer, seed=0, adds=4, envs=ENVS):
         steps = kind.inputs(rng, (3, envs))
         buffer = kind.add(buffer, steps, priority=priority, mask=np.ones((3, envs), bool))
     return buffer
-
-
-def row(tree, at):
-    return jax.tree.map(lambda x: x[at], tree)
-
-
-def keys(n, seed=0):
-    return jax.random.split(jax.random.key(seed), n)
-
-
-def many(buffer, batch_size, batches, **options):
-    """`[batches, batch_size]` rows, on the host."""
-    draw = jax.vmap(lambda b, key: b.sample(key, batch_size, **options), in_axes=(None, 0))
-    return jax.device_get(jax.jit(draw)(buffer, keys(batches)))
-
-
-def assert_frequencies(outcomes, probabilities):
-    """A chi-squared test that `outcomes`, numbered from 0, follow `probabilities`."""
-    probabilities = np.asarray(probabilities, np.float64)
-    assert math.isclose(probabilities.sum(), 1, rel_tol=1e-4)
-    counts = np.bincount(np.ravel(outcomes), minlength=len(probabilities))
-    assert not counts[probabilities == 0].any()
-    counts, probabilities = counts[probabilities > 0], probabilities[probabilities > 0]
-    expected = probabilities / probabilities.sum() * counts.sum()
-    assert len(counts) == 1 or stats.chisquare(counts, expected).pvalue > 1e-4, (counts, expected)
-
-
-def assert_close(actual, expected, rtol=2e-5):
-    """Integers exactly, floats nearly."""
-
-    def check(a, b):
-        assert np.shape(a) == np.shape(b)
-        if np.issubdtype(np.asarray(a).dtype, np.floating):
-            np.testing.assert_allclose(a, b, rtol=rtol, atol=1e-6)
-        else:
-            np.testing.assert_array_equal(a, b)
-
-    jax.tree.map(check, actual, expected)

@@ -7,8 +7,10 @@ import pytest
 
 import jaxreplay as jr
 from jaxreplay.shares import allot
-from tests.kinds import Transitions, assert_close, assert_frequencies, filled, keys, many, row
-from tests.test_items import KEY, LINEAR, contents, holding
+from tests.support.checks import assert_close, assert_frequencies
+from tests.support.draws import KEY, keys, many, row
+from tests.support.items import LINEAR, contents, holding
+from tests.support.kinds import Transitions, filled
 
 DISTINCT = jr.Uniform(replace=False)
 

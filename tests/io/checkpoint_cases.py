@@ -1,6 +1,6 @@
 """A buffer of each kind, with a history.
 
-`JAX_NUM_CPU_DEVICES=2 python -m tests.checkpoint_cases` saves them as a new format's fixtures.
+`JAX_NUM_CPU_DEVICES=2 python -m tests.io.checkpoint_cases` saves them as a new format's fixtures.
 Those of a released format are never written again: they stand for users' files.
 """
 
@@ -12,10 +12,10 @@ import numpy as np
 
 import jaxreplay as jr
 from jaxreplay.checkpoint import FORMAT
-from tests.kinds import KINDS, SAMPLERS, Items, Transitions, filled
-from tests.test_devices import make_mesh, sharded
+from tests.support.kinds import KINDS, SAMPLERS, Items, Transitions, filled
+from tests.support.meshes import make_mesh, sharded
 
-FIXTURES = Path(__file__).parent / "checkpoints"
+FIXTURES = Path(__file__).parents[1] / "checkpoints"
 
 
 class Exotic(Items):

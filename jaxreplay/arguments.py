@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay.casts import DType, as_array, cast, is_key
+from jaxreplay.casts import DType, as_array, cast, is_key, owned
 
 MAX_CAPACITY = 2**30  # leaves int32 room for a cursor plus a write, and for NOWHERE
 MAX_BATCH_SIZE = 2**20  # the edges of strata are float32
@@ -45,7 +45,7 @@ def real(value: Any, name: str, high: float = math.inf) -> Array:
         if not (math.isfinite(number) and 0 <= number <= high):
             bounds = "finite and at least 0" if high == math.inf else f"from 0 to {high:g}"
             raise ValueError(f"{name} must be {bounds}, got {value}.")
-    return jnp.array(array, jnp.float32)
+    return jnp.array(owned(array), jnp.float32)
 
 
 def choice(value: Any, name: str, options: tuple[Any, ...]) -> Any:
@@ -56,7 +56,7 @@ def choice(value: Any, name: str, options: tuple[Any, ...]) -> Any:
 
 def per_row(value: Any, name: str, shape: tuple[int, ...], dtype: DType) -> Any:
     """One value for each row of a batch of `shape`, or a scalar for all of them."""
-    array = cast(value, np.dtype(dtype), name)
+    array = cast(value, np.dtype(dtype), name, may_overflow=True)  # to a priority that is rejected
     if array.shape not in ((), shape):
         wanted = f"a scalar or shape {shape}" if shape else "a scalar"
         raise ValueError(
@@ -72,7 +72,7 @@ def random_key(key: Any) -> Array:
     if dtype is not None and is_key(dtype) and shape == ():
         return key
     if dtype == np.uint32 and key.ndim == 1:
-        return key
+        return owned(key)
     came = repr(key) if dtype is None else f"{dtype}{list(key.shape)}"
     raise TypeError(
         f"key must be one PRNG key, such as jax.random.key(0), got {came}. It comes before the "

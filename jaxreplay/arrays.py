@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay.records import PyTree
+from jaxreplay.compat import COMPILES_LOOPS_WHOLE, vary, varying_axes
 
 T = TypeVar("T")
 _SMALL = 4096  # elements; copying so few costs no more than any other operation
@@ -28,13 +28,19 @@ def take(array: Array, index: Array) -> Array:
     return lax.gather(array, starts, numbers, (1, *array.shape[1:]), mode="clip")
 
 
-def put(array: Array, index: Array, values: Any) -> Array:
-    """`array` with `values` at `index`, with indices out of range dropped."""
-    if array.size > _SMALL and index.size == 1:
+def put(
+    array: Array, index: Array, values: Any, how: Callable[..., Array] = lax.scatter, **hints: bool
+) -> Array:
+    """`array` with `values` at `index`, with indices out of range dropped.
+
+    `how` may be another scatter, such as `lax.scatter_add`.
+    """
+    values = jnp.broadcast_to(jnp.asarray(values, array.dtype), (*index.shape, *array.shape[1:]))
+    if array.size > _SMALL and index.size == 1 and not hints:
         # XLA copies the array if a single write is followed by a reshape. Two writes stay put.
-        values = jnp.broadcast_to(values, (*index.shape, *array.shape[1:]))
-        index, values = jnp.stack([index, index]), jnp.stack([values, values])
-    return array.at[index].set(values, mode="drop", wrap_negative_indices=False)
+        index, values = jnp.stack([index, index * 0 - 1]), jnp.stack([values, values])
+    numbers = lax.ScatterDimensionNumbers(tuple(range(index.ndim, values.ndim)), (0,), (0,))
+    return how(array, lax.expand_dims(index, [index.ndim]), values, numbers, mode="drop", **hints)
 
 
 def iota(size: int) -> Array:
@@ -94,27 +100,12 @@ def compiled_whole(step: Callable[[T], T], state: T) -> T:
 
     That function can be vectorized, and uses one thread. Before JAX 0.12, a loop only adds cost.
     """
-    if jax.__version_info__ < (0, 12):
+    if not COMPILES_LOOPS_WHOLE:
         return step(state)
     step = jax.jit(step)  # traced once for both platforms
     return by_platform(
         state, cpu=lambda x: once_if(lax.optimization_barrier(True), step, x), accelerator=step
     )
-
-
-def varying_axes(tree: PyTree) -> frozenset[Any]:
-    """The mesh axes along which any leaf varies, inside `shard_map`."""
-    return frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
-
-
-def vary(tree: T, axes: frozenset[Any]) -> T:
-    """Mark every leaf as varying along `axes`, as a loop's carry must be inside `shard_map`."""
-
-    def cast(leaf: Array) -> Array:
-        missing = tuple(sorted(axes - varying_axes(leaf), key=str))
-        return lax.pcast(leaf, missing, to="varying") if missing else leaf
-
-    return jax.tree.map(cast, tree)
 
 
 def once_if(condition: Array, change: Callable[[T], T], state: T) -> T:

@@ -35,12 +35,15 @@ def as_array(value: Any, name: str) -> Array | np.ndarray:
     return array
 
 
-def cast(value: Any, dtype: DType, name: str) -> Array | np.ndarray:
-    """`value` as an array of `dtype`. The rules are tabled in docs/buffers.md."""
+def cast(value: Any, dtype: DType, name: str, *, may_overflow: bool = False) -> Array | np.ndarray:
+    """`value` as an array of `dtype`. The rules are tabled in docs/buffers.md.
+
+    Host data is copied, since JAX may go on reading it after the caller has reused the array.
+    """
     array = as_array(value, name)
     source = array.dtype
     if source == dtype:
-        return array
+        return owned(array)
     if is_key(source) or is_key(dtype):
         raise TypeError(f"{name}: expected {dtype}, got {source}. Use the example's kind of key.")
     if dtype == np.bool_:
@@ -60,10 +63,27 @@ def cast(value: Any, dtype: DType, name: str) -> Array | np.ndarray:
                 f"the values fit, call .astype('{dtype}') yourself; otherwise build the buffer "
                 f"from a {source} example."
             )
-        fits = array.astype(dtype).astype(source) == array
+        narrow = array.astype(dtype)
+        fits = (narrow.astype(source) == array) & ((narrow < 0) == (array < 0))
         _require(array, fits, f"{name}: expected values that fit {dtype}")
-    with np.errstate(over="ignore"):  # too large a float becomes infinite, as it does in JAX
-        return array.astype(dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        result = array.astype(dtype)
+    if _kind(dtype) > 1 and not may_overflow and _largest(source) > _largest(dtype):
+        finite = np.isfinite if isinstance(array, np.ndarray) else jnp.isfinite
+        fits = finite(result) | ~finite(array)
+        _require(array, fits, f"{name}: expected values that fit {dtype}")
+    return result
+
+
+def owned(value: Any) -> Any:
+    """`value`, or a copy if it is a host array that the caller could change."""
+    return value.copy() if isinstance(value, np.ndarray) else value
+
+
+def _largest(dtype: DType) -> float:
+    if dtype == np.bool_:
+        return 1
+    return float((jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo)(dtype).max)
 
 
 def is_key(dtype: DType) -> bool:

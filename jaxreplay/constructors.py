@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay import arguments
-from jaxreplay.arrays import ceil_div, vary
+from jaxreplay.arrays import ceil_div
 from jaxreplay.buffer import SingleBuffer
+from jaxreplay.compat import manual_axes, vary
 from jaxreplay.interface import Buffer
 from jaxreplay.priorities import Ledger
 from jaxreplay.records import PyTree, Step
@@ -160,8 +161,7 @@ def _join(storage: Storage, sampler: Sampler) -> Buffer:
     if selector.prioritized:
         ledger = Ledger.empty(storage.capacity if storage.delays else None)
     # Inside shard_map, a buffer is its device's own from the start, as a loop's carry must be.
-    manual = frozenset(jax.sharding.get_abstract_mesh().manual_axes)
-    return vary(SingleBuffer(storage, selector, ledger), manual)
+    return vary(SingleBuffer(storage, selector, ledger), manual_axes())
 
 
 def _rows(capacity: Any, num_envs: Any, period: int, needed: int, purpose: str) -> tuple[int, int]:

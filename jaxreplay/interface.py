@@ -98,7 +98,7 @@ class Buffer(struct.PyTreeNode):
             priorities: Signed errors, in the shape of `index.slot`.
         """
         self._check_index(index)
-        priorities = cast(priorities, np.dtype(np.float32), "priorities")
+        priorities = cast(priorities, np.dtype(np.float32), "priorities", may_overflow=True)
         if priorities.shape != np.shape(index.slot):
             raise ValueError(
                 f"priorities: expected shape {np.shape(index.slot)}, one for each row of index, "

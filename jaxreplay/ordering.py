@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay.arrays import by_platform, put, varying_axes
+from jaxreplay.arrays import by_platform, put
 from jaxreplay.casts import is_key
+from jaxreplay.compat import trace_of, varying_axes
 from jaxreplay.records import PyTree
 from jaxreplay.slots import NOWHERE
 
@@ -55,8 +56,8 @@ _reads: dict[int, list[PyTree]] = {}
 def note_read(buffer: PyTree, result: PyTree) -> None:
     """Remember `result` for as long as `buffer` lives, if both belong to the same trace."""
     source, leaves = jax.tree.leaves(buffer)[0], jax.tree.leaves(result)
-    trace = getattr(source, "_trace", None)
-    if trace is None or any(getattr(leaf, "_trace", None) is not trace for leaf in leaves):
+    trace = trace_of(source)
+    if trace is None or any(trace_of(leaf) is not trace for leaf in leaves):
         return  # an inner trace's values must not outlive it
     if not varying_axes(result) <= varying_axes(source):
         return  # the dependency would change the buffer's type inside shard_map

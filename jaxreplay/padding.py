@@ -43,7 +43,7 @@ def pad(example: PyTree, items: PyTree, *, fill: Any = 0) -> tuple[PyTree, PyTre
 
     padded, lengths = [], []
     for i, leaf in enumerate(spec.leaves):
-        values = np.full((len(rows), *leaf.shape), fill, leaf.dtype)
+        values = np.full((len(rows), *leaf.shape), _fill(fill, leaf), leaf.dtype)
         sizes = [np.zeros(values.shape[: axis + 1], np.int32) for axis in range(len(leaf.shape))]
         for r, (row, name) in enumerate(zip(rows, names, strict=True)):
             _place(row[i], (r,), values, sizes, leaf, label(name, leaf.path))
@@ -52,6 +52,18 @@ def pad(example: PyTree, items: PyTree, *, fill: Any = 0) -> tuple[PyTree, PyTre
         padded.append(values)
         lengths.append(tuple(sizes) if len(sizes) > 1 else sizes[0] if sizes else None)
     return spec.unflatten(padded), spec.unflatten(lengths)
+
+
+def _fill(fill: Any, leaf: Leaf) -> Any:
+    """The padding value in the leaf's dtype. A scalar is never padded, so any value suits it."""
+    if not leaf.shape:
+        return 0
+    number = as_array(fill, "fill")
+    if number.size == 1 and np.isfinite(number) and number == int(number.item().real):
+        fill = int(number.item().real)  # 0.0 and -1.0 suit integers too
+    if leaf.dtype == np.bool_:
+        return bool(fill)
+    return cast(fill, leaf.dtype, f"fill, for {label('example', leaf.path)}")
 
 
 def _nesting(value: Any) -> int:

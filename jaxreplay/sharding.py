@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxreplay import arguments
+from jaxreplay import arguments, compat
 from jaxreplay.arrays import ceil_div, count
 from jaxreplay.assertions import expect
 from jaxreplay.buffer import SingleBuffer
@@ -67,11 +67,10 @@ class Sharded(Buffer):
         values, specs = [x for x, _ in args], tuple(self._spec(split) for _, split in args)
         if AxisType.Explicit in self._mesh.axis_types:
             values = [
-                jax.sharding.reshard(x, NamedSharding(self._mesh, spec))
+                compat.reshard(x, NamedSharding(self._mesh, spec))
                 for x, spec in zip(values, specs, strict=True)
             ]
-        mapped = jax.shard_map(function, mesh=self._mesh, in_specs=specs, out_specs=self._spec(out))
-        return mapped(*values)
+        return compat.shard_map(function, self._mesh, specs, self._spec(out))(*values)
 
     def _ask(self, read: Callable[..., Any], *args: Split, out: int = 0) -> Any:
         return self._map(lambda s, *xs: read(_only(s), *xs), (self._shards, 0), *args, out=out)

@@ -52,7 +52,7 @@ def test_links(page):
 
 
 LAYERS = [
-    "records slots arrays ordering assertions casts arguments spec",
+    "compat records slots arrays ordering assertions casts arguments spec",
     "storage sampling",
     "priorities weights epochs shares padding",
     "interface",

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxreplay.arrays import ceil_div, iota, take, together
+from jaxreplay.arrays import ceil_div, iota, put, take, together
 
 WIDTH = 32
 _SHIFT = 5
@@ -28,7 +28,7 @@ def _rows(values: Array) -> Array:
 
 
 def _add(array: Array, index: Array, values: Array) -> Array:
-    return array.at[index].add(values, mode="drop", wrap_negative_indices=False)
+    return put(array, index, values, lax.scatter_add)
 
 
 class Bitmap(struct.PyTreeNode):

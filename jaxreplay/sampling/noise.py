@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay.arrays import iota
+from jaxreplay.arrays import count, iota, take
+
+_FEW = 64  # so many rows are shuffled by comparing all pairs
+_ROUNDS = 3  # for more, of a random rotation and a fixed shuffle
 
 
 def _mix(x: Array) -> Array:
@@ -61,18 +64,35 @@ class Noise(NamedTuple):
         carry = high * limit > ~_high_word(low, limit)
         return (_high_word(high, limit) + carry.astype(jnp.uint32)).astype(jnp.int32)
 
+    def _below(self, counter: int, limit: Array) -> Array:
+        """One integer in [0, limit), from the end of the last stream."""
+        bits = self._hash(np.uint32(2**32 - 1 - counter))
+        return _high_word(bits, limit.astype(jnp.uint32)).astype(jnp.int32)
+
+    def _order(self) -> Array:
+        """A random order of the rows, in which no two move together. Sorting would be slow."""
+        row, size = iota(self.size), jnp.int32(self.size)
+        if self.size <= _FEW:
+            bits = self._hash(~lax.iota(jnp.uint32, self.size) - np.uint32(_ROUNDS + 1))
+            return count(bits[None] < bits[:, None], 1)  # the hash is a bijection: no ties
+        for turn in range(1, _ROUNDS + 1):
+            row += self._below(turn, size)
+            row = take(
+                jnp.asarray(_fixed_shuffle(self.size)), jnp.where(row < size, row, row - size)
+            )
+        return row
+
     def strata(self, total: Array, rows: Array | None) -> tuple[Array, Array]:
         """Deal equal shares of `[0, total)` to the first `rows` rows; return their edges.
 
-        A random rotation gives each row each stratum equally often, without a sort. The last
-        stratum is open-ended, so that rounding cannot put any mass out of reach.
+        A last rotation gives each row each stratum exactly as often. The last stratum is
+        open-ended, so that rounding cannot put any mass out of reach.
         """
         if rows is None:
-            order, rows = jnp.asarray(_fixed_shuffle(self.size)), jnp.int32(self.size)
+            order, rows = self._order(), jnp.int32(self.size)
         else:
             order, rows = iota(self.size), jnp.maximum(rows, 1)  # the caller shuffles
-        turn = _high_word(self._hash(np.uint32(2**32 - 1)), rows.astype(jnp.uint32))
-        stratum = lax.rem(order + turn.astype(jnp.int32), rows)
+        stratum = lax.rem(order + self._below(0, rows), rows)
         width = total / rows.astype(jnp.float32)
         low, high = stratum.astype(jnp.float32) * width, (stratum + 1).astype(jnp.float32) * width
         return low, jnp.where(stratum == rows - 1, jnp.inf, high)

@@ -78,16 +78,18 @@ class PowerLaw(NamedTuple):
         return Pieces(edges, jnp.where(width > 0, masses, 0))
 
     def segments(self, k: int) -> Pieces:
-        """`k` pieces of near-equal mass. Where one rank spans several, the spare ones are empty."""
+        """`k` pieces of near-equal mass. A rank that outweighs one gets a piece to itself."""
         octaves = self.octaves()
         quantiles = _real(iota(k)) * (octaves.masses.sum() / k)
         start, width, before = octaves.reached(quantiles)
         starts = start + jnp.minimum(self._tail_width(start, quantiles - before), width - 1)
-        edges = jnp.append(lax.cummax(starts).at[0].set(0), self.size)
+        starts = lax.cummax(starts.at[0].set(0) - iota(k)) + iota(k)  # at least one rank in each
+        edges = jnp.append(jnp.minimum(starts, self.size), self.size)
 
-        head = jnp.cumsum(jnp.pad(self.mass(iota(_HEAD)), (1, 0)))
+        # Summed from the light end, so that a difference keeps the precision of a light rank.
+        head = lax.cumsum(jnp.pad(self.mass(iota(_HEAD)), (0, 1)), reverse=True)
         tail = jnp.maximum(edges, _HEAD)
-        masses = jnp.diff(take(head, edges)) + self._tail_mass(tail[:-1], jnp.diff(tail))
+        masses = self._tail_mass(tail[:-1], jnp.diff(tail)) - jnp.diff(take(head, edges))
         return Pieces(edges, masses)
 
     def draw(self, noise: Noise, rows: Array | None) -> Array:

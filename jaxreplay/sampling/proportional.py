@@ -101,7 +101,7 @@ class ProportionalSelector(Selector):
         slots, priorities = together(self._in_turn(slots), priorities)
         # Duplicates settle on their maximum and then all write the same mass, in any order.
         zeroed = put(self.priority.leaves, slots, 0)
-        priority = zeroed.at[slots].max(priorities, mode="drop", wrap_negative_indices=False)
+        priority = put(zeroed, slots, priorities, lax.scatter_max)
         slots, priorities = together(slots, take(priority, slots))
         new = self.replace(mass=touch(self.mass, slots))
         return new._with_leaves(

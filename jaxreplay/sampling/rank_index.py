@@ -25,10 +25,9 @@ from jaxreplay.arrays import (
     put,
     take,
     together,
-    vary,
-    varying_axes,
     zero_unless,
 )
+from jaxreplay.compat import vary, varying_axes
 from jaxreplay.ordering import after, settled
 from jaxreplay.sampling.bitmap import Bitmap
 from jaxreplay.slots import NOWHERE, only
@@ -138,7 +137,9 @@ class RankIndex(struct.PyTreeNode):
         """One word of each entry. XLA fuses this with its consumer, but not a gather of rows."""
         if entry.size == 1:  # `take` keeps a single read from causing a copy
             return take(self.entries, entry)[:, word]
-        return self.entries.at[entry, word].get(mode="clip", wrap_negative_indices=False)
+        starts = jnp.stack([entry, jnp.full_like(entry, word)], -1)
+        numbers = lax.GatherDimensionNumbers((), (0, 1), (0, 1))
+        return lax.gather(self.entries, starts, numbers, (1, 1), mode="clip")
 
     def keys(self, slots: Array) -> Array:
         return settled(take(self.entries, take(self.entry_of, slots))[:, :KEY_WORDS])
@@ -244,7 +245,7 @@ class RankIndex(struct.PyTreeNode):
         live_log = self._live_log()
         passed = _search(
             lambda place: self._log_rank(live_log, place) <= ranks,
-            jnp.full_like(ranks, self.log_used),
+            jnp.broadcast_to(self.log_used, ranks.shape),
             self.log_alive.size,
         )
         last = jnp.maximum(passed - 1, 0)

@@ -79,7 +79,7 @@ class Tree(struct.PyTreeNode):
         for level in self.levels[1:]:
             assert self.combine is not None
             state = compiled_whole(functools.partial(_rise, self.combine, levels[-1]), state)
-            levels.append(put(level, *state))
+            levels.append(put(level, state[0], state[1]))
         return self.replace(levels=tuple(levels))
 
     def _whole(self) -> tuple[list[Array], Array]:

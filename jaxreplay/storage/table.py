@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxreplay.arrays import iota, take
+from jaxreplay.arrays import iota, put, take
 from jaxreplay.casts import DType, is_key
+from jaxreplay.compat import wrap_key_data
 from jaxreplay.records import PyTree
 from jaxreplay.slots import NOWHERE
 from jaxreplay.spec import Leaf, Spec
@@ -28,7 +29,7 @@ def _encode(values: Array) -> Array:
 
 def _decode(bits: Array, dtype: DType) -> Array:
     if is_key(dtype):
-        return jax.random.wrap_key_data(bits, dtype=dtype)
+        return wrap_key_data(bits, dtype)
     return bits if bits.dtype == dtype else lax.bitcast_convert_type(bits, dtype)
 
 
@@ -67,9 +68,7 @@ class Table(struct.PyTreeNode):
             if column is None or values is None:
                 return column
             values = _encode(values).reshape(flat.size, *column.shape[1:])
-            return column.at[flat].set(
-                values, mode="drop", unique_indices=True, wrap_negative_indices=False
-            )
+            return put(column, flat, values, unique_indices=True)
 
         leaves = self.spec.structure.flatten_up_to(data)
         return self.replace(columns=tuple(map(write_column, self.columns, leaves)))

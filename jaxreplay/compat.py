@@ -1,0 +1,97 @@
+"""Every difference between the supported versions of JAX, and every use of its private parts."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching
+from jax.sharding import Mesh, PartitionSpec
+
+T = TypeVar("T")
+_VERSION = jax.__version_info__
+
+# Whether the CPU compiler turns a small loop into one function, on one thread.
+COMPILES_LOOPS_WHOLE = _VERSION >= (0, 12)
+
+
+def varying_axes(tree: Any) -> frozenset[Any]:
+    """The mesh axes along which any leaf varies, inside `shard_map`. JAX 0.5 tracks none."""
+    types = map(jax.typeof, jax.tree.leaves(tree))
+    return frozenset().union(
+        *(x.mat.varying if hasattr(x, "mat") else getattr(x, "vma", ()) for x in types)
+    )
+
+
+def vary(tree: T, axes: frozenset[Any]) -> T:
+    """Mark every leaf as varying along `axes`, as a loop's carry must be inside `shard_map`."""
+
+    def mark(leaf: Array) -> Array:
+        missing = tuple(sorted(axes - varying_axes(leaf), key=str))
+        if not missing:
+            return leaf
+        if hasattr(lax, "pcast"):
+            return lax.pcast(leaf, missing, to="varying")
+        return lax.pvary(leaf, missing)  # type: ignore[attr-defined]
+
+    return jax.tree.map(mark, tree) if axes else tree
+
+
+def manual_axes() -> frozenset[Any]:
+    """The axes of the enclosing `shard_map`, where JAX tracks what varies along them."""
+    return frozenset(jax.sharding.get_abstract_mesh().manual_axes if _VERSION >= (0, 6) else ())
+
+
+def shard_map(
+    function: Callable[..., T], mesh: Mesh, in_specs: Any, out_specs: PartitionSpec
+) -> Callable[..., T]:
+    if hasattr(jax, "shard_map"):
+        return jax.shard_map(function, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+    from jax.experimental.shard_map import shard_map
+
+    return shard_map(function, mesh, in_specs, out_specs, check_rep=False)  # loops have no rule
+
+
+def _explicit_sharding(name: str) -> Callable[..., Any]:
+    if hasattr(jax.sharding, name):
+        return getattr(jax.sharding, name)
+    from jax.experimental import shard  # type: ignore[attr-defined]
+
+    return getattr(shard, name)
+
+
+reshard = _explicit_sharding("reshard")
+
+
+def wrap_key_data(bits: Array, dtype: Any) -> Array:
+    if _VERSION >= (0, 10):
+        return jax.random.wrap_key_data(bits, dtype=dtype)
+    return jax.random.wrap_key_data(bits, impl=dtype._impl)
+
+
+def trace_of(value: Any) -> Any:
+    """The transformation that is tracing `value`, or None."""
+    return getattr(value, "_trace", None)
+
+
+def register_check(primitive: Primitive, check: Callable[..., Any]) -> bool:
+    """Let an elementwise `primitive` be vmapped, and make `checkify` run `check` in its place.
+
+    Returns False if this JAX has no such registry.
+    """
+    try:
+        from jax._src.checkify import check_p, checkify, error_checks
+    except ImportError:
+        return False
+
+    def rule(*args: Any, **params: Any) -> tuple[Any, Array]:
+        *context, operand = args  # what precedes the operand differs between versions
+        error, _ = checkify(functools.partial(check, operand, **params))()
+        leaves, structure = jax.tree.flatten(error)
+        return error_checks[check_p](*context, *leaves, err_tree=structure, debug=True)[0], operand
+
+    error_checks[primitive] = rule
+    batching.defvectorized(primitive)
+    return True

@@ -3,8 +3,10 @@ PYTHON ?= python3
 # The tests spend their time compiling. This spares LLVM's optimizations, and none of XLA's own.
 QUICK = XLA_FLAGS=--xla_backend_optimization_level=0
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
+PORTABLE = -m portable $(ARGS)
 
-.PHONY: demo test test-all test-newest test-adapters notebooks lint bench bench-memory h100 api
+.PHONY: demo test test-all test-oldest test-colab test-newest test-adapters notebooks lint
+.PHONY: bench bench-memory h100 tpu api
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/dqn.py $(ARGS)
@@ -16,17 +18,21 @@ test: .venv-test/ready
 test-all: .venv-test/ready
 	$(QUICK) .venv-test/bin/python $(PYTEST) -m "not notebooks and not adapters" $(ARGS)
 
+# The other stacks run the tests marked portable; ARGS="-m 'not notebooks and not adapters'" runs all.
+test-oldest test-colab: test-%: .venv-%/ready
+	$(QUICK) .venv-$*/bin/python $(PYTEST) $(PORTABLE)
+
 # Without gymnax, which caps JAX. The newest JAX may need a newer PYTHON.
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python -m pip install -q --upgrade jax flax
+	.venv-newest/bin/python -m pip install -q --upgrade jax jaxlib flax
 	.venv-newest/bin/python -c "import sys, jax; print(sys.version, 'JAX', jax.__version__)"
-	$(QUICK) .venv-newest/bin/python $(PYTEST) -m "not notebooks and not adapters" $(ARGS)
+	$(QUICK) .venv-newest/bin/python $(PYTEST) $(PORTABLE)
 
 test-adapters: .venv-adapters/ready
 	.venv-adapters/bin/python -m pytest -m adapters tests/test_adapters.py
 
-notebooks: .venv-test/ready
-	.venv-test/bin/python -m pytest -m notebooks tests/test_notebooks.py
+notebooks: .venv-colab/ready
+	.venv-colab/bin/python -m pytest -m notebooks tests/test_notebooks.py
 
 lint: .venv-test/ready
 	.venv-test/bin/ruff check .
@@ -43,17 +49,35 @@ bench-memory: .venv-bench/ready
 h100: .venv-h100/ready
 	.venv-h100/bin/python -m benchmarks.h100
 
+# Compiles for a TPU without one. Its runtime would look for a cloud's metadata, so it gets no network.
+tpu: .venv-tpu/ready
+	unshare -rn .venv-tpu/bin/python -m benchmarks.tpu
+
 api: .venv-test/ready
 	.venv-test/bin/python docs/make_api.py
 
 extras-demo = examples
 extras-test = examples,lint,notebooks,test
-extras-newest = notebooks,test
+extras-oldest = test
+extras-colab = examples,notebooks,test
+extras-newest = test
 extras-adapters = adapters
 extras-bench = bench,examples
 extras-h100 = h100
+extras-tpu = tpu
 
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/python -m pip install -q -e ".[$(extras-$*)]"
+	touch $@
+
+# As for a user of these stacks, `pip install .` comes after the pins. It must leave them alone.
+.venv-oldest/ready .venv-colab/ready: .venv-%/ready: pyproject.toml .ci/%.txt
+	$(PYTHON) -m venv --clear .venv-$*
+	.venv-$*/bin/python -m pip install -q -r .ci/$*.txt
+	.venv-$*/bin/python -m pip install -q .
+	.venv-$*/bin/python -m pip freeze | tr _ - > .venv-$*/installed.txt
+	@if grep -v '^#' .ci/$*.txt | grep -vixFf .venv-$*/installed.txt; then \
+		echo "pip install . changed these pins"; exit 1; fi
+	.venv-$*/bin/python -m pip install -q -c .ci/$*.txt -e ".[$(extras-$*)]"
 	touch $@

@@ -20,6 +20,7 @@ MODULES = [m.name for m in pkgutil.walk_packages(jaxreplay.__path__, "jaxreplay.
 
 
 @pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
+@pytest.mark.portable
 def test_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "page"}
@@ -27,6 +28,7 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
         exec(compile(block, f"{page.name}, block {number}", "exec"), names)
 
 
+@pytest.mark.portable
 def test_docstring_examples():
     names = {"jaxreplay": jaxreplay, "jax": jax, "jnp": jax.numpy, "np": np}
     results = [doctest.testmod(importlib.import_module(m), extraglobs=names) for m in MODULES]

@@ -39,6 +39,7 @@ def test_frequencies_are_the_reported_probabilities(kind, sampler):
 
 
 @pytest.mark.parametrize("name", ["proportional", "rank"])
+@pytest.mark.portable
 def test_the_code_for_accelerators_gives_the_same_frequencies(name, monkeypatch):
     calls = []
 
@@ -47,12 +48,12 @@ def test_the_code_for_accelerators_gives_the_same_frequencies(name, monkeypatch)
         return default(*args)
 
     monkeypatch.setattr(lax, "platform_dependent", accelerator_only)
-    jax.clear_caches()
     kind = Items(capacity=37)
-    buffer = filled(kind, kind.make(SAMPLERS[name]), adds=9)
-    check_frequencies(buffer)
-    priorities = np.asarray(buffer.priorities(buffer.top(37).index))
-    jax.clear_caches()
+    # JAX keeps traces apart by this setting, so no other test's are used here, or these there.
+    with jax.default_matmul_precision("highest"):
+        buffer = filled(kind, kind.make(SAMPLERS[name]), adds=9)
+        check_frequencies(buffer)
+        priorities = np.asarray(buffer.priorities(buffer.top(37).index))
     assert calls and (np.diff(priorities) <= 0).all()
 
 
@@ -82,11 +83,11 @@ def test_a_vmap_of_scans_matches_separate_donated_steps(kind, sampler, strict):
     together = jax.device_get(jax.jit(jax.vmap(run))(alphas, steps))
     assert together.valid[:, -1].all()
 
-    traces = []
+    chex.clear_trace_counter()
 
-    @jax.jit(donate_argnums=0)
+    @functools.partial(jax.jit, donate_argnums=0)
+    @chex.assert_max_traces(n=1)
     def step(*args):
-        traces.append(args)
         return train_step(kind, *args)
 
     for member, alpha in enumerate(alphas):
@@ -96,7 +97,6 @@ def test_a_vmap_of_scans_matches_separate_donated_steps(kind, sampler, strict):
             buffer, batch = step(buffer, (row(steps, (member, t)), key), alpha)
             assert_close(batch, row(together, (member, t)))
         assert jax.tree.map(jax.typeof, buffer) == types
-    assert len(traces) == 1
 
 
 @every(KINDS)

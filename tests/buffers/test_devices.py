@@ -11,12 +11,13 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jr
-from tests.support.checks import assert_close
+from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import KEY, keys, row
-from tests.support.hlo import large_copies
+from tests.support.hlo import compiled, large_copies
 from tests.support.items import LINEAR
 from tests.support.kinds import ENVS, KINDS, SAMPLERS, Items, Sequences
 from tests.support.meshes import make_mesh, sharded
+from tests.support.spellings import shard_map
 
 
 def unequal(sampler):
@@ -41,6 +42,7 @@ def test_weights_are_unbiased_over_very_unequal_shards(name):
     assert_close(batches.weight[valid], 1 / (len(values) * batches.probability[valid]))
 
 
+@pytest.mark.portable
 def test_normalization_and_the_default_priority_are_global():
     buffer, values = unequal(LINEAR)
     raw = np.asarray(buffer.sample(KEY, 8, normalize=None).weight)
@@ -64,6 +66,7 @@ def test_normalization_and_the_default_priority_are_global():
     ],
 )
 @pytest.mark.slow
+@pytest.mark.portable
 def test_each_shard_is_a_plain_buffer_of_its_own_environments(kind, mesh):
     kind, mesh, rng = KINDS[kind], mesh(), np.random.default_rng(0)
     buffer, plain = sharded(kind, LINEAR, mesh), [kind.make(LINEAR)] * 2
@@ -84,7 +87,7 @@ def test_each_shard_is_a_plain_buffer_of_its_own_environments(kind, mesh):
     assert buffer.size == sum(b.size for b in plain)
 
     batch = buffer.sample(KEY, 8)
-    slots = plain[0]._num_slots
+    slots = plain[0].capacity // getattr(kind, "period", 1)
     buffer = buffer.update_priorities(batch.index, np.arange(8.0))
     if isinstance(kind, Sequences):
         buffer = buffer.update_steps(batch.index, {"x": batch.data["x"]})
@@ -98,6 +101,18 @@ def test_each_shard_is_a_plain_buffer_of_its_own_environments(kind, mesh):
         assert_close(got.probability[rows], shard.get(index).probability / 2)
 
 
+@pytest.mark.portable
+def test_shards_that_hold_the_same_draw_independently():
+    buffer = jr.sharded(jr.item_buffer, 0, 6, mesh=make_mesh((2,))).add(np.arange(6) % 3)
+
+    def draw(key):
+        return buffer.sample(key, 2).data, buffer.get(buffer.epoch(key, 2)).data[0]
+
+    for pairs in jax.device_get(jax.jit(lambda keys: lax.map(draw, keys))(keys(900))):
+        assert_frequencies(3 * pairs[:, 0] + pairs[:, 1], np.full(9, 1 / 9))
+
+
+@pytest.mark.portable
 def test_a_row_moved_to_another_shard_is_counted_and_a_strided_split_is_fine():
     buffer = jr.sharded(jr.item_buffer, 0, 16, mesh=make_mesh(), sampler=LINEAR).add(np.arange(16))
     index = jax.device_get(buffer.sample(KEY, 16).index)
@@ -113,6 +128,7 @@ def test_a_row_moved_to_another_shard_is_counted_and_a_strided_split_is_fine():
         ("sequences", "rank", True),
     ],
 )
+@pytest.mark.portable
 def test_only_scalars_cross_devices_and_nothing_is_copied(kind, sampler, adds_first):
     kind, mesh = KINDS[kind], make_mesh()
 
@@ -128,12 +144,12 @@ def test_only_scalars_cross_devices_and_nothing_is_copied(kind, sampler, adds_fi
         kind.inputs(np.random.default_rng(0), (8 * ENVS,)),
     )
     args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=split), shapes)
-    compiled = jax.jit(step, donate_argnums=0).lower(*args, KEY).compile()
+    program = compiled(step, *args, KEY, donate_argnums=0)
     names = "all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter"
-    results = re.findall(rf"= (.*?) (?:{names})(?:-start)?\(", compiled.as_text())
+    results = re.findall(rf"= (.*?) (?:{names})(?:-start)?\(", program.as_text())
     shapes = [shape for result in results for shape in re.findall(r"\[([\d,]*)\]", result)]
     assert shapes and all(shape in ("", "1", "2") for shape in shapes)
-    assert not large_copies(compiled, 2**16)
+    assert not large_copies(program, 2**16)
 
 
 @pytest.mark.parametrize(
@@ -171,6 +187,7 @@ def test_what_has_no_sharded_meaning_is_refused(message, mistake):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.portable
 def test_plain_buffers_are_a_carry_of_scan_over_vmap_on_each_device(kind, sampler, transform):
     kind, sampler, mesh = KINDS[kind], SAMPLERS[sampler], make_mesh((2,))
 
@@ -189,5 +206,5 @@ def test_plain_buffers_are_a_carry_of_scan_over_vmap_on_each_device(kind, sample
         batches = jax.pmap(run, devices=list(mesh.devices))(steps)
     else:
         specs = {"mesh": mesh, "in_specs": P("data"), "out_specs": P("data")}
-        batches = jax.jit(jax.shard_map(lambda x: row(run(row(x, 0)), None), **specs))(steps)
+        batches = jax.jit(shard_map(lambda x: row(run(row(x, 0)), None), **specs))(steps)
     assert_close(row(jax.device_get(batches), 1), jax.jit(run)(row(steps, 1)))

@@ -60,6 +60,7 @@ def mixture(second=None, **shares):
         (np.zeros(0), np.zeros(0), []),
     ],
 )
+@pytest.mark.portable
 def test_casts_that_work(example, value, stored, jit):
     add = jax.jit(jr.add) if jit else jr.add
     data = add(jr.item_buffer(example, 2), value).peek(1).data
@@ -67,6 +68,7 @@ def test_casts_that_work(example, value, stored, jit):
     assert data.tolist() == [stored]
 
 
+@pytest.mark.portable
 def test_keys_can_be_stored_and_both_styles_draw_alike():
     keys = jax.random.split(KEY, 3)
     held = jr.item_buffer(KEY, 4).add(keys)
@@ -74,6 +76,7 @@ def test_keys_can_be_stored_and_both_styles_draw_alike():
     assert (held.sample(KEY, 9).data == held.sample(jax.random.PRNGKey(0), 9).data).all()
 
 
+@pytest.mark.portable
 def test_weak_types_and_narrow_errors_do_not_change_the_buffer():
     before = jr.item_buffer(jnp.asarray(0.0), 1e1, sampler=jr.Proportional(jnp.asarray(0.5)))
     after = before.add(jnp.ones(2, jnp.bfloat16), priority=jnp.bfloat16(2))
@@ -82,11 +85,13 @@ def test_weak_types_and_narrow_errors_do_not_change_the_buffer():
     assert not any(x.weak_type for x in jax.tree.leaves(after))
 
 
+@pytest.mark.portable
 def test_a_traced_flag_that_is_not_0_or_1_fails_under_checkify():
     error, _ = checkify.checkify(jr.item_buffer(False, 2).add)(jnp.float32(0.5))
     assert "expected flags" in error.get()
 
 
+@pytest.mark.portable
 def test_an_update_inside_a_differentiated_loss():
     def loss(scale):
         return (2 * scale, update(scale * jnp.ones(3)))
@@ -198,6 +203,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("message", MISTAKES)
+@pytest.mark.portable
 def test_mistakes(message):
     with pytest.raises((TypeError, ValueError), match=message):
         MISTAKES[message]()

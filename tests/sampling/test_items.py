@@ -30,6 +30,7 @@ def test_poison_is_ignored_and_counted(poison):
     assert priorities(buffer.add(9, priority=poison))[-1] == 2
 
 
+@pytest.mark.portable
 def test_poison_fails_under_checkify_even_inside_scan_and_vmap():
     buffer = holding([1, 1])
     index = contents(buffer).index
@@ -46,6 +47,7 @@ def test_poison_fails_under_checkify_even_inside_scan_and_vmap():
     assert "NaN or infinite priority" in error.get()
 
 
+@pytest.mark.portable
 def test_checks_leave_no_effect_that_would_slow_dispatch():
     buffer = holding([1, 1])
     assert not jax.make_jaxpr(jr.update_priorities)(
@@ -152,7 +154,9 @@ def test_a_deep_tree_of_awkward_size_follows_its_priorities():
         assert_frequencies(groups[drawn.data], np.bincount(groups, given) / given.sum())
 
 
-@pytest.mark.parametrize("sampler", [LINEAR, jr.Uniform()], ids=repr)
+@pytest.mark.parametrize(
+    "sampler", [pytest.param(LINEAR, marks=pytest.mark.slow), jr.Uniform()], ids=repr
+)
 def test_no_slot_is_favoured_by_the_resolution_of_float32(sampler):
     """With one float32 a draw, some of these slots would get two of its values and some three."""
     n = 3 * 2**20 + 7
@@ -208,6 +212,7 @@ def test_uniform_draws_cover_a_large_population_with_holes():
     assert sorted(starts.tolist()) == [i for i in range(10_000, 49_999) if i % 3]
 
 
+@pytest.mark.portable
 def test_what_was_read_outlives_a_donated_buffer():
     alpha = jnp.float32(0.5)
     buffer = jr.item_buffer(0, 4, sampler=jr.Proportional(alpha)).add(1)

@@ -22,7 +22,14 @@ def test_only_the_order_of_priorities_matters():
 
 @pytest.mark.parametrize(
     ("size", "alpha", "segments", "batch_size"),
-    [(4, 1.0, 4, 4), (4, 1.0, 32, 5), (1, 0.7, 4, 3), (300, 2.0, 8, 3), (300, 0.5, 200, 2)],
+    [
+        (4, 1.0, 4, 4),
+        (300, 2.0, 8, 3),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(4, 1.0, 32, 5), (1, 0.7, 4, 3), (300, 0.5, 200, 2)]
+        ),
+    ],
 )
 def test_segments_report_the_probability_that_they_use(size, alpha, segments, batch_size):
     buffer = holding(np.arange(size, 0, -1), 300, jr.RankBased(alpha, segments))
@@ -35,6 +42,7 @@ def test_segments_report_the_probability_that_they_use(size, alpha, segments, ba
     assert len(np.unique(probability)) <= segments
 
 
+@pytest.mark.portable
 def test_segments_have_near_equal_probability():
     buffer = holding(np.arange(5000, 0, -1), sampler=jr.RankBased(0.5, segments=16))
     probability, width = np.unique(contents(buffer).probability, return_counts=True)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxreplay as jr
 from jaxreplay.sampling.rank_index import RankIndex
@@ -44,6 +45,7 @@ def test_ranks_match_a_numpy_sort_across_many_merges():
     assert merges > 20
 
 
+@pytest.mark.portable
 def test_under_vmap_merges_are_rare_whatever_each_buffer_is_given(monkeypatch):
     merges, merged = [], RankIndex._merged
 

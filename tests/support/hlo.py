@@ -9,8 +9,15 @@ from jax import lax
 
 import jaxreplay as jr
 from tests.support.kinds import ENVS
+from tests.support.spellings import OLD_EMITTERS
 
 CAPACITY = 2**22  # never allocated
+
+
+def compiled(function, *args, **jit_options):
+    """The program that users get, whatever code generator the tests have chosen for speed."""
+    options = {"xla_cpu_use_fusion_emitters": True} if OLD_EMITTERS else None
+    return jax.jit(function, **jit_options).lower(*args).compile(options)
 
 
 def compile_loop(kind, make, order, members=()):
@@ -21,13 +28,13 @@ def compile_loop(kind, make, order, members=()):
     keys = jax.random.split(jax.random.key(0), (*members, 3))
     if members:
         loop, make = jax.vmap(loop), jax.vmap(make, axis_size=members[0])
-    return jax.jit(loop, donate_argnums=0).lower(jax.eval_shape(make), steps, keys).compile()
+    return compiled(loop, jax.eval_shape(make), steps, keys, donate_argnums=0)
 
 
-def large_copies(compiled, limit):
+def large_copies(program, limit):
     """Copies of `limit` elements or more, outside the rank sampler's merge."""
     found = []
-    for computation in compiled.as_text().split("\n\n"):
+    for computation in program.as_text().split("\n\n"):
         if "rank_merge" not in computation:
             shapes = re.findall(r"= \w+\[([\d,]+)\]\S* copy\(", computation)
             found += [shape for shape in shapes if math.prod(map(int, shape.split(","))) >= limit]
@@ -35,8 +42,8 @@ def large_copies(compiled, limit):
 
 
 def assert_no_copy(kind, sampler, order, members=()):
-    compiled = compile_loop(kind, lambda: kind.make(sampler, CAPACITY), order, members)
+    program = compile_loop(kind, lambda: kind.make(sampler, CAPACITY), order, members)
     # The smallest arrays that grow with capacity are a bitmap's, at 1/64 of it for sequences.
-    assert not large_copies(compiled, CAPACITY // 64 * math.prod(members))
+    assert not large_copies(program, CAPACITY // 64 * math.prod(members))
     if not isinstance(sampler, jr.RankBased):  # whose merge needs scratch
-        assert compiled.memory_analysis().temp_size_in_bytes < CAPACITY // 8 * math.prod(members)
+        assert program.memory_analysis().temp_size_in_bytes < CAPACITY // 8 * math.prod(members)

@@ -7,6 +7,7 @@ import pytest
 
 import jaxreplay as jr
 from tests.support import model
+from tests.support.meshes import make_mesh, sharded
 
 ENVS = 2
 
@@ -26,17 +27,44 @@ def _ids(rng, shape):
 
 
 class Kind:
+    """A way to build and feed a buffer.
+
+    A storage's kind also has `recipe`, which gives `(constructor, example, capacity, options)`,
+    `model`, `inputs`, and `ids`, which tells a batch's examples apart.
+    """
+
+    shards = 1
+    pools = (None,)
+
+    @property
+    def storage(self):
+        """The kind of each pool or shard."""
+        return self
+
+    @property
+    def envs(self):
+        """The length of the last batch axis of what is added."""
+        return self.shards * ENVS
+
+    def make(self, sampler, capacity=None):
+        constructor, example, own_capacity, options = self.recipe()
+        return constructor(example, capacity or own_capacity, sampler=sampler, **options)
+
     def add(self, buffer, steps, **options):
-        return jr.add(buffer, steps, **options)
+        return buffer.add(steps, **options)
+
+    def goes_to(self, pool, steps):
+        """Which of `steps` that pool is given."""
+        return True
 
 
 @dataclasses.dataclass(frozen=True)
 class Items(Kind):
     capacity: int = 11
 
-    def make(self, sampler, capacity=None):
+    def recipe(self):
         example = {"id": np.int32(0), "x": np.zeros(2, np.float32)}
-        return jr.item_buffer(example, capacity or self.capacity, sampler=sampler)
+        return jr.item_buffer, example, self.capacity, {}
 
     def model(self):
         return model.Items(self.capacity)
@@ -46,6 +74,9 @@ class Items(Kind):
 
     def ids(self, data):
         return data["id"]
+
+    def input_ids(self, steps):
+        return steps["id"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,18 +88,17 @@ class Transitions(Kind):
     padding: str = "zero"
     rows: int = 9
 
-    def make(self, sampler, capacity=None):
-        return jr.transition_buffer(
-            self.inputs(np.random.default_rng(0), ()),
-            capacity or self.rows * ENVS,
-            num_envs=ENVS,
-            autoreset=self.autoreset,
-            n_step=self.n_step,
-            gamma=0.5,
-            frame_stack=self.stack,
-            padding=self.padding,
-            sampler=sampler,
-        )
+    def recipe(self):
+        options = {
+            "num_envs": ENVS,
+            "autoreset": self.autoreset,
+            "n_step": self.n_step,
+            "gamma": 0.5,
+            "frame_stack": self.stack,
+            "padding": self.padding,
+        }
+        example = self.inputs(np.random.default_rng(0), ())
+        return jr.transition_buffer, example, self.rows * ENVS, options
 
     def model(self):
         settings = self.autoreset, self.n_step, 0.5, self.stack, self.padding
@@ -89,6 +119,9 @@ class Transitions(Kind):
     def ids(self, data):
         return data.obs if self.stack is None else data.obs[..., -1]
 
+    def input_ids(self, steps):
+        return steps.action
+
 
 @dataclasses.dataclass(frozen=True)
 class Sequences(Kind):
@@ -98,17 +131,16 @@ class Sequences(Kind):
     within: bool = False
     rows: int = 10
 
-    def make(self, sampler, capacity=None):
-        return jr.sequence_buffer(
-            {"id": np.int32(0), "done": False, "x": np.zeros(2, np.float32)},
-            capacity or self.rows * ENVS,
-            num_envs=ENVS,
-            length=self.length,
-            period=self.period,
-            episode_end="done" if self.episodes else None,
-            within_episode=self.within,
-            sampler=sampler,
-        )
+    def recipe(self):
+        options = {
+            "num_envs": ENVS,
+            "length": self.length,
+            "period": self.period,
+            "episode_end": "done" if self.episodes else None,
+            "within_episode": self.within,
+        }
+        example = {"id": np.int32(0), "done": False, "x": np.zeros(2, np.float32)}
+        return jr.sequence_buffer, example, self.rows * ENVS, options
 
     def model(self):
         settings = self.length, self.period, self.episodes, self.within
@@ -120,46 +152,100 @@ class Sequences(Kind):
     def ids(self, data):
         return data["id"][..., 0]
 
+    def input_ids(self, steps):
+        return steps["id"]
 
-class Mixed(Items):
+
+@dataclasses.dataclass(frozen=True)
+class Wrapper(Kind):
+    """A kind that differs from `inner` in how it is made or fed, such as another front end."""
+
+    inner: Kind = dataclasses.field(default_factory=Items)
+
+    @property
+    def storage(self):
+        return self.inner.storage
+
+    def inputs(self, rng, shape):
+        return self.inner.inputs(rng, shape)
+
+    def ids(self, data):
+        return self.inner.ids(data)
+
+
+class Mixed(Wrapper):
     """Odd ids go to one pool and even ids to the other."""
 
+    pools = ("odd", "even")
+
     def make(self, sampler, capacity=None):
-        pools = {name: Items().make(sampler, capacity) for name in ("odd", "even")}
+        pools = {name: self.inner.make(sampler, capacity) for name in self.pools}
         return jr.mixture(pools, {"odd": 0.75, "even": 0.25})
 
     def add(self, buffer, steps, mask=True, **options):
-        odd = steps["id"] % 2 == 1
-        buffer = jr.add(buffer, steps, pool="odd", mask=mask & odd, **options)
-        return jr.add(buffer, steps, pool="even", mask=mask & ~odd, **options)
+        for pool in self.pools:
+            buffer = jr.add(
+                buffer, steps, pool=pool, mask=mask & self.goes_to(pool, steps), **options
+            )
+        return buffer
+
+    def goes_to(self, pool, steps):
+        return self.inner.input_ids(steps) % 2 == int(pool == "odd")
+
+
+class Sharded(Wrapper):
+    """`inner` on each of two devices."""
+
+    shards = 2
+
+    def make(self, sampler, capacity=None):
+        return sharded(self.inner, sampler, make_mesh((self.shards,)), capacity)
 
 
 STORAGES = {"items": Items(), "transitions": Transitions(), "sequences": Sequences()}
 KINDS = {**STORAGES, "mixture": Mixed()}
+COMPOSITES = {
+    "mixture": Mixed(),
+    "mixed_transitions": Mixed(Transitions()),
+    "mixed_sequences": Mixed(Sequences()),
+    **{f"sharded_{name}": Sharded(kind) for name, kind in STORAGES.items()},
+}
+ALL = KINDS | COMPOSITES
+
+# These pairs run on every supported version of JAX. The others are slow, except for items.
+_PORTABLE = {
+    ("items", "rank"),
+    ("items", "distinct"),
+    ("transitions", "proportional"),
+    ("sequences", "uniform"),
+    ("mixture", "proportional"),
+    ("sharded_sequences", "stored"),
+}
 
 
-def pair(kind, sampler, *more):
-    """Test parameters. Each storage and each sampler is in a pair that is not marked slow."""
-    quick = kind == "items" or (kind, sampler) in _QUICK
-    name = "-".join(getattr(x, "__name__", str(x)) for x in (kind, sampler, *more))
-    marks = () if quick else pytest.mark.slow
-    return pytest.param(KINDS[kind], SAMPLERS[sampler], *more, id=name, marks=marks)
-
-
-_QUICK = {("transitions", "proportional"), ("sequences", "uniform"), ("mixture", "proportional")}
+def pair(kind, sampler):
+    """Test parameters, marked by how often they run."""
+    marks = [] if kind == "items" else [pytest.mark.slow]
+    if (kind, sampler) in _PORTABLE:
+        marks = [pytest.mark.portable]
+    return pytest.param(ALL[kind], SAMPLERS[sampler], id=f"{kind}-{sampler}", marks=marks)
 
 
 def every(storages=STORAGES, samplers=SAMPLERS):
     """Parametrize a test over `kind` and `sampler`."""
-    pairs = [pair(kind, sampler) for kind in storages for sampler in samplers]
-    return pytest.mark.parametrize(("kind", "sampler"), pairs)
+    return these(*((kind, sampler) for kind in storages for sampler in samplers))
 
 
-def filled(kind, buffer, seed=0, adds=4, envs=ENVS):
+def these(*pairs):
+    """As `every`, for some pairs of names."""
+    return pytest.mark.parametrize(("kind", "sampler"), [pair(*names) for names in pairs])
+
+
+def filled(kind, buffer, seed=0, adds=4, envs=None):
     """`buffer` after a few rollouts with random priorities."""
-    rng = np.random.default_rng(seed)
+    rng, shape = np.random.default_rng(seed), (3, envs or kind.envs)
     for _ in range(adds):
-        priority = rng.uniform(0.2, 3, (3, envs)).astype(np.float32)
-        steps = kind.inputs(rng, (3, envs))
-        buffer = kind.add(buffer, steps, priority=priority, mask=np.ones((3, envs), bool))
+        priority = rng.uniform(0.2, 3, shape).astype(np.float32)
+        steps = kind.inputs(rng, shape)
+        buffer = kind.add(buffer, steps, priority=priority, mask=np.ones(shape, bool))
     return buffer

@@ -4,11 +4,21 @@ It logs every step for ever, and works out from scratch what can be drawn. Examp
 the unique number in their first observation.
 """
 
+import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
 import jaxreplay as jr
+
+
+@dataclasses.dataclass
+class Example:
+    data: Any
+    rows: list  # those that give it its first priority
+    in_episode: Any = None
+    shard: int = 0
 
 
 class Items:
@@ -16,14 +26,13 @@ class Items:
         self.capacity, self.items = capacity, []
 
     def add(self, env, item, priority):
-        self.items = [*self.items, (item, priority)][-self.capacity :]
+        self.items = [*self.items, {"step": item, "priority": priority}][-self.capacity :]
 
     def clear(self):
         self.items = []
 
     def examples(self):
-        """id -> (example, in_episode, the priorities that it was added with)"""
-        return {int(item["id"]): (item, None, [p]) for item, p in self.items}
+        return {int(row["step"]["id"]): Example(row["step"], [row]) for row in self.items}
 
 
 class Transitions:
@@ -96,7 +105,7 @@ class Transitions:
                 for t, row in enumerate(episode):
                     kept = episode[max(0, t - (self.stack or 1) + 1)]["at"] >= oldest
                     if kept and row["step"] and (example := self._transition(episode, t)):
-                        found[int(row["obs"])] = (example, None, [row["priority"]])
+                        found[int(row["obs"])] = Example(example, [row])
         return found
 
 
@@ -123,20 +132,21 @@ class Sequences:
                 mask = [not any(row["last"] for row in rows[:i]) for i in range(self.length)]
                 if start >= len(log) - self.rows and (all(mask) or not self.within):
                     data = {k: np.array([row["step"][k] for row in rows]) for k in rows[0]["step"]}
-                    given = [row["priority"] for row in rows]
-                    found[int(data["id"][0])] = (data, mask if self.episodes else None, given)
+                    in_episode = np.array(mask) if self.episodes else None
+                    found[int(data["id"][0])] = Example(data, rows, in_episode)
         return found
 
 
 class Model:
-    """Priorities on top of one of the storages above."""
+    """Priorities on top of one storage for each shard. A mixture is a model for each pool."""
 
-    def __init__(self, storage, sampler):
-        self.storage, self.sampler = storage, sampler
+    def __init__(self, storages, sampler):
+        self.storages, self.sampler = storages, sampler
         self.prioritized = not isinstance(sampler, jr.Uniform)
         self.alpha = getattr(sampler, "alpha", 0.0)
         self.priority, self.born = {}, {}
         self.seen, self.rejected, self.calls = 1.0, 0, 0
+        self.refresh()
 
     def _accept(self, priority):
         if priority is None or not self.prioritized:
@@ -148,21 +158,30 @@ class Model:
         return abs(priority)
 
     def add(self, rows):
-        """`rows`: (env, item, priority) in order."""
-        given = [self._accept(priority) for _, _, priority in rows]
-        for (env, item, _), priority in zip(rows, given, strict=True):
-            self.storage.add(env, item, priority)
+        """`rows`: (shard, env, item, priority) in order."""
+        given = [self._accept(priority) for *_, priority in rows]
+        for (shard, env, item, _), priority in zip(rows, given, strict=True):
+            self.storages[shard].add(env, item, priority)
         self.refresh([p for p in given if p is not None])
 
     def refresh(self, given=()):
         default = self.seen
         if getattr(self.sampler, "new_priority", "seen") == "stored":
             default = max([max(self.priority.values(), default=1.0), *given])
+
+        def first_priority(example):
+            own = [row["priority"] for row in example.rows if row["priority"] is not None]
+            return max(own, default=default)
+
         self.calls += 1
-        self.examples = self.storage.examples()
+        self.examples = {
+            id: dataclasses.replace(example, shard=shard)
+            for shard, storage in enumerate(self.storages)
+            for id, example in storage.examples().items()
+        }
         self.priority = {
-            id: self.priority.get(id, max((p for p in own if p is not None), default=default))
-            for id, (_, _, own) in self.examples.items()
+            id: self.priority.get(id, first_priority(example))
+            for id, example in self.examples.items()
         }
         self.born = {id: self.born.get(id, self.calls) for id in self.examples}
 
@@ -174,12 +193,18 @@ class Model:
         self.priority |= best
 
     def clear(self):
-        self.storage.clear()
+        for storage in self.storages:
+            storage.clear()
         self.seen = 1.0
         self.refresh()
 
+    def standing(self, id):
+        """A key that sorts from the last rank to the first. Steps born together are tied."""
+        is_item = isinstance(self.storages[0], Items)
+        return self.priority[id], list(self.examples).index(id) if is_item else self.born[id]
+
     def probabilities(self, ranked):
-        """For the ids in order of rank. Segments are checked apart."""
+        """For one shard's ids in order of rank. Segments are checked apart."""
         if isinstance(self.sampler, jr.RankBased):
             return power_law(len(ranked), self.alpha)
         priority = np.array([self.priority[id] for id in ranked], np.float64)

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jaxreplay as jr
-from tests.support.hlo import CAPACITY, assert_no_copy, large_copies
+from tests.support.hlo import CAPACITY, assert_no_copy, compiled, large_copies
 from tests.support.kinds import ENVS, KINDS, MAIN_SAMPLERS, SAMPLERS, every
 
 
@@ -119,25 +119,36 @@ def test_other_operations(kind, sampler, order):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.portable
 def test_other_buffers(kind, sampler, order, members):
     assert_no_copy(KINDS[kind], SAMPLERS[sampler], order, members)
 
 
+@pytest.mark.portable
 def test_bfloat16_data_is_not_widened():
     buffer = jax.eval_shape(lambda: jr.item_buffer(jnp.zeros(4, jnp.bfloat16), CAPACITY))
-    compiled = jax.jit(jr.add, donate_argnums=0).lower(buffer, jnp.ones((8, 4))).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 10_000
+    program = compiled(jr.add, buffer, jnp.ones((8, 4)), donate_argnums=0)
+    assert program.memory_analysis().temp_size_in_bytes < 10_000
 
 
+@pytest.mark.portable
 def test_the_check_sees_a_copy():
     def unordered(array, i):
         return array.at[i].set(1), array[i + 1]
 
     array = jax.ShapeDtypeStruct((CAPACITY,), jnp.float32)
-    compiled = jax.jit(unordered).lower(array, jnp.arange(4)).compile()
-    assert large_copies(compiled, CAPACITY)
+    assert large_copies(compiled(unordered, array, jnp.arange(4)), CAPACITY)
 
 
+@pytest.mark.portable
+def test_the_check_sees_scratch_in_a_cached_program_too():
+    array = jax.ShapeDtypeStruct((CAPACITY,), jnp.float32)
+    for _ in range(2):  # a new function each time, which only the cache on disk recognizes
+        program = compiled(lambda x: jnp.sort(x)[5], array)
+        assert program.memory_analysis().temp_size_in_bytes >= 4 * CAPACITY
+
+
+@pytest.mark.portable
 def test_ordering_leaks_no_tracer():
     kind = KINDS["items"]
     steps = kind.inputs(np.random.default_rng(0), (ENVS,))

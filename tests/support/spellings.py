@@ -1,0 +1,20 @@
+"""One name for each thing that the supported versions of JAX spell differently.
+
+`jax.typeof`, `jax.NamedSharding` and `jax.sharding.PartitionSpec` exist on all of them. Write
+`functools.partial(jax.jit, ...)` for a decorator with options.
+"""
+
+import jax
+import jax.experimental
+
+VERSION = jax.__version_info__[:2]
+
+# Whether XLA can be told to use its older code generator. Later versions abort on the flag.
+OLD_EMITTERS = VERSION == (0, 10)
+
+enable_x64 = jax.enable_x64 if VERSION >= (0, 8) else jax.experimental.enable_x64
+
+if VERSION >= (0, 7):
+    shard_map = jax.shard_map
+else:
+    from jax.experimental.shard_map import shard_map  # noqa: F401

@@ -1,16 +1,16 @@
 """Experience replay for JAX. Only the names exported here are public."""
 
-from jaxreplay.checkpoint import load, save
-from jaxreplay.constructors import item_buffer, sequence_buffer, transition_buffer
-from jaxreplay.interface import Buffer, add, sample, update_priorities
-from jaxreplay.mixture import Mixture, mixture
-from jaxreplay.padding import pad
-from jaxreplay.records import Batch, Index, Step, Transition
-from jaxreplay.sampling.proportional import Proportional
-from jaxreplay.sampling.rank import RankBased
-from jaxreplay.sampling.uniform import Uniform
-from jaxreplay.sharding import sharded
-from jaxreplay.storage.frames import FrameHistory, frame_history
+from jaxreplay._src.buffers.base import Buffer, add, sample, update_priorities
+from jaxreplay._src.buffers.mixture import Mixture, mixture
+from jaxreplay._src.buffers.sharded import sharded
+from jaxreplay._src.constructors import item_buffer, sequence_buffer, transition_buffer
+from jaxreplay._src.frames import FrameHistory, frame_history
+from jaxreplay._src.inputs.pad import pad
+from jaxreplay._src.io.checkpoint import load, save
+from jaxreplay._src.records import Batch, Index, Step, Transition
+from jaxreplay._src.sampling.proportional import Proportional
+from jaxreplay._src.sampling.rank import RankBased
+from jaxreplay._src.sampling.uniform import Uniform
 
 __all__ = [
     "Batch",

@@ -1,11 +1,9 @@
 """The docs' code runs, their links lead somewhere, and what they say of the layout is true."""
 
-import ast
 import doctest
 import importlib
 import pkgutil
 import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -51,28 +49,3 @@ def test_links(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
-
-
-LAYERS = [
-    "compat records slots arrays ordering assertions casts arguments spec",
-    "storage sampling",
-    "priorities weights epochs shares padding",
-    "interface",
-    "buffer",
-    "mixture sharding checkpoint",
-    "constructors",
-]
-
-
-@pytest.mark.parametrize("module", MODULES)
-def test_imports_run_one_way(module):
-    def layer(name):
-        return next(i for i, names in enumerate(LAYERS) if name.split(".")[1] in names.split())
-
-    tree = ast.parse(Path(importlib.import_module(module).__file__).read_text())
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxreplay."):
-            own_package = node.module.split(".")[1] == module.split(".")[1]
-            assert own_package or layer(node.module) < max(layer(module), 1)
-            if layer(node.module) == 1 and layer(module) not in (1, len(LAYERS) - 1):
-                assert node.module.endswith((".base", ".noise"))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from jaxreplay.shares import allot
+from jaxreplay._src.buffers.shares import allot
 from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import KEY, keys, many, row
 from tests.support.items import LINEAR, contents, holding

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jr
-from jaxreplay.checkpoint import FORMAT
+from jaxreplay._src.io.formats import FORMAT
 from tests.support.kinds import KINDS, SAMPLERS, Items, Transitions, filled
 from tests.support.meshes import make_mesh, sharded
 

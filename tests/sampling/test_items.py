@@ -126,12 +126,12 @@ def test_a_scalar_mask_takes_all_or_nothing():
 def test_counters_past_32_bits(sampler):
     """Starts where 3 * (2**32 - 1) adds would have left the counters, and runs past their wrap."""
     buffer, last = jr.item_buffer(0, 3, sampler=sampler), jnp.uint32(2**32 - 1)
-    storage = buffer._storage
-    buffer = buffer.replace(_storage=storage.replace(ring=storage.ring.replace(laps=last)))
+    (core,) = buffer._router.cores
+    core = core.replace(layout=core.layout.replace(ring=core.layout.ring.replace(laps=last)))
     if isinstance(sampler, jr.RankBased):
-        buffer = buffer.replace(
-            _selector=buffer._selector.replace(births=jnp.stack([last // 9, last - 2]))
-        )
+        ranking = core.selector.ranking.replace(births=jnp.stack([last // 9, last - 2]))
+        core = core.replace(selector=core.selector.replace(ranking=ranking))
+    buffer = buffer.replace(_router=buffer._router.replace(cores=(core,)))
     buffer = buffer.add([0, 1])
     old = contents(buffer).index
     buffer = buffer.add([2, 3])

@@ -1,0 +1,1 @@
+"""The private implementation. docs/architecture.md is its map."""

@@ -1,0 +1,1 @@
+"""Joins storage to sampling, and routes operations to pools and shards."""

@@ -1,0 +1,190 @@
+"""What each operation means, for one table, one layout and one selector."""
+
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxreplay._src.inputs.signature import Signature
+from jaxreplay._src.records import Batch, Index, PyTree
+from jaxreplay._src.sampling.base import Selector
+from jaxreplay._src.slots import Changes
+from jaxreplay._src.storage.layout import Ask, Placement
+from jaxreplay._src.storage.table import Table
+from jaxreplay._src.structures.noise import Noise
+from jaxreplay._src.xla.arrays import NOWHERE, align, count, iota, last_of_each, only
+from jaxreplay._src.xla.ordering import after
+
+ASTRAY = -(2**31)  # in place of a slot that belongs to another shard
+
+
+class Draw(struct.PyTreeNode):
+    """A batch before its data is read and its weights are known."""
+
+    index: Index
+    probability: Array
+    ratio: Array  # what the weight corrects for: the probability over that of a uniform draw
+
+
+class Core(struct.PyTreeNode):
+    """Arguments are already checked, and an index is this core's own. It may have any shape."""
+
+    table: Table
+    layout: Any  # a Layout, of the class that the signature implies
+    selector: Selector
+    signature: Signature = struct.field(pytree_node=False)
+    axis_name: str | None = struct.field(pytree_node=False, default=None)  # of the shards
+
+    # Writing
+
+    def add(self, items: PyTree, priority: Array | None, mask: Array | None) -> Self:
+        shape = self.signature.spec.batch_axes(items)
+        if 0 in shape:
+            return self
+        new, offered = self._admit(
+            priority, jnp.broadcast_to(True if mask is None else mask, shape)
+        )
+        return new._adopt(self.layout.place(items, shape, mask), offered)
+
+    def end_episodes(self, where: Array, final_obs: PyTree) -> Self:
+        new, offered = self._admit(None, jnp.ones(1, bool))
+        return new._adopt(self.layout.end_episodes(where, final_obs), offered)
+
+    def _admit(self, priority: Array | None, wanted: Array) -> tuple[Self, Any]:
+        selector, offered = self.selector.admit(priority, wanted, self.size, self.axis_name)
+        return self.replace(selector=selector), offered
+
+    def _adopt(self, placed: Placement, offered: Any) -> Self:
+        table = self.table if placed.rows is None else self.table.write(placed.rows, placed.data)
+        selector = self.selector.follow(placed.changes, offered)
+        return self.replace(table=table, layout=placed.layout, selector=selector)
+
+    def update_priorities(self, index: Index, priorities: Array) -> Self:
+        if priorities.size == 0:
+            return self
+        slots, lost = self._open_slots(index).ravel(), count(index.slot == ASTRAY)
+        return self.replace(selector=self.selector.update(slots, priorities.ravel(), lost))
+
+    def update_data(self, index: Index, values: dict[str, Array]) -> Self:
+        slots = self._open_slots(index).ravel()
+        rows = self.layout.rows(slots)
+        rows = last_of_each(only(align(slots != NOWHERE, rows), rows).ravel())
+        data = self.table.spec.unflatten(values.get(x.path) for x in self.table.spec.leaves)
+        return self.replace(table=self.table.write(rows, data))
+
+    def with_alpha(self, alpha: Array) -> Self:
+        return self.replace(selector=self.selector.with_alpha(alpha))
+
+    def clear(self, where: Array) -> Self:
+        where = after(where.astype(jnp.int32), self.layout.ring.head) != 0
+        return self.replace(layout=self.layout.clear(where), selector=self.selector.clear(where))
+
+    def drop_oldest(self, oldest: Index) -> Self:
+        selector = self.selector.follow(Changes(closed=self._open_slots(oldest)), None)
+        return self.replace(layout=self.layout.drop_oldest(oldest.slot.size), selector=selector)
+
+    def after(self, reads: PyTree) -> Self:
+        """The same core, whose next write XLA schedules after `reads`.
+
+        Every row and slot that a write touches is computed from the ring's head.
+        """
+        ring = self.layout.ring
+        ring = ring.replace(head=after(ring.head, reads))
+        return self.replace(layout=self.layout.replace(ring=ring))
+
+    # Naming examples
+
+    def _is_open(self, slots: Array) -> Array:
+        return (slots >= 0) & (slots < self.layout.num_slots) & self.layout.is_open(slots)
+
+    def _open_slots(self, index: Index) -> Array:
+        """The slots of the examples that are still drawable, and NOWHERE for the others."""
+        slots = jnp.asarray(index.slot, jnp.int32)
+        return only(self._is_open(slots) & (self.layout.lap(slots) == index.lap), slots)
+
+    def _name(self, slots: Array, valid: Array) -> Index:
+        return Index(jnp.where(valid, slots, -1), jnp.where(valid, self.layout.lap(slots), 0))
+
+    def index_of(self, index: Index) -> Index:
+        return self._name(index.slot, self._is_open(index.slot))
+
+    def everything(self) -> Index:
+        slots = iota(self.layout.num_slots)
+        return self._name(slots, self.layout.is_open(slots))
+
+    def top(self, k: int) -> Index:
+        return self._name(self.selector.top(k, self.layout.population), iota(k) < self.size)
+
+    def oldest(self, n: int) -> Index:
+        slots = self.layout.oldest(n)
+        return self._name(slots, slots != NOWHERE)
+
+    # Reading
+
+    @property
+    def size(self) -> Array:
+        return self.layout.size
+
+    def age(self, index: Index) -> Array:
+        slots = self._open_slots(index)
+        return jnp.where(slots != NOWHERE, self.layout.age(slots), -1)
+
+    def priorities(self, index: Index) -> Array:
+        slots = self._open_slots(index).ravel()
+        priorities = jnp.where(slots != NOWHERE, self.selector.priorities(slots), 0)
+        return priorities.reshape(index.slot.shape)
+
+    def get(self, index: Index) -> Batch:
+        slots = self._open_slots(index).ravel()
+        valid = slots != NOWHERE
+        ratio = jnp.where(valid, self.selector.ratio(slots, self.layout.population), 0)
+        flat = self.batch(self._draw(self._name(slots, valid), ratio), Ask())
+        return jax.tree.map(lambda x: x.reshape(index.slot.shape + x.shape[1:]), flat)
+
+    def batch(self, draw: Draw, ask: Ask) -> Batch:
+        """The examples of a flat draw, with weight 1."""
+        valid = draw.index.slot >= 0
+        data, in_episode = self.layout.read(self.table, jnp.maximum(draw.index.slot, 0), valid, ask)
+        weight = valid.astype(jnp.float32)
+        return Batch(data, draw.index, draw.probability, weight, valid, in_episode)
+
+    # Sampling
+
+    def supply(self, batch_size: int) -> Array:
+        return self.selector.supply(self.layout.population, batch_size)
+
+    def draw(self, key: Array, batch_size: int, used: Array | None = None) -> Draw:
+        """Fill the first `used` places of a batch, or as many as can be."""
+        slots, ratio = self.selector.draw(Noise.of(key, batch_size), self.layout.population, used)
+        if used is None:
+            used, ratio = self.supply(batch_size), ratio * self._filled(batch_size)
+        valid = iota(batch_size) < used
+        return self._draw(self._name(slots, valid), jnp.where(valid, ratio, 0))
+
+    def least_ratio(self, batch_size: int) -> Array:
+        """The least ratio that `draw` can give; infinite if the core is empty."""
+        least = self.selector.least_ratio(self.layout.population) * self._filled(batch_size)
+        return jnp.where(self.size > 0, least, jnp.inf)
+
+    def _filled(self, batch_size: int) -> Array:
+        """The valid share of a batch. Probabilities count its invalid places too."""
+        supply = self.supply(batch_size)
+        return jnp.where(supply == batch_size, 1, supply.astype(jnp.float32) / batch_size)
+
+    def _draw(self, index: Index, ratio: Array) -> Draw:
+        return Draw(index, ratio / jnp.maximum(self.size, 1).astype(jnp.float32), ratio)
+
+    # Checkpoints. The table's rows go separately, since they may be too large to copy.
+
+    def export(self) -> dict[str, dict[str, Array]]:
+        is_open = self.layout.is_open(iota(self.layout.num_slots))
+        return {"storage": self.layout.export(), "sampler": self.selector.export(is_open)}
+
+    def restore(self, state: dict[str, dict[str, Array]]) -> Self:
+        """A core without a table, from the exported `state`. Reads no array of `self`."""
+        layout = self.layout.restore(state["storage"])
+        is_open = layout.is_open(iota(layout.num_slots))
+        selector = self.selector.restore(state["sampler"], is_open, layout.population)
+        return self.replace(table=None, layout=layout, selector=selector)

@@ -1,0 +1,154 @@
+"""Several buffers sampled as one."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay._src.buffers.base import Buffer
+from jaxreplay._src.buffers.core import Core
+from jaxreplay._src.buffers.describe import arguments_of
+from jaxreplay._src.buffers.pools import Pools
+from jaxreplay._src.buffers.routing import Router
+from jaxreplay._src.inputs import arguments
+from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.records import Index, PyTree
+from jaxreplay._src.xla.assertions import expect
+
+
+class Mixture(Buffer):
+    """Named pools that are sampled as one buffer. Make one with `mixture`.
+
+    `size`, `capacity` and `rejected_priorities` are sums over the pools.
+    """
+
+    _router: Pools
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The pools' names. A row's `index.pool` is a position in this tuple."""
+        return self._router.names
+
+    @property
+    def pools(self) -> dict[str, Buffer]:
+        """The pools by name."""
+        return {
+            name: Buffer(Router((core,)))
+            for name, core in zip(self.names, self._router.cores, strict=True)
+        }
+
+    def add(
+        self, items: PyTree, *, priority: Any = None, mask: Any = None, pool: str | None = None
+    ) -> Self:
+        """`Buffer.add` on the named pool, which is required."""
+        return self._add(items, priority, mask, self._router.position(pool))
+
+    def clear(self, *, where: Any = True, pool: str | None = None) -> Self:
+        """`Buffer.clear` on the named pool, or on all of them."""
+        return self._clear(where, None if pool is None else self._router.position(pool))
+
+    def with_shares(self, shares: Mapping[str, Any]) -> Self:
+        """The same pools under other shares, which may be traced."""
+        self._require("with_shares")
+        return self._with(self._router.replace(shares=_stack_shares(shares, self.names)))
+
+    def with_pool(self, name: str, buffer: Buffer) -> Self:
+        """Replace a pool by a later state of itself, to apply any operation to it alone.
+
+        Example:
+            >>> pools = {"a": jaxreplay.item_buffer(0, 4).add(7), "b": jaxreplay.item_buffer(0, 4)}
+            >>> memory = jaxreplay.mixture(pools, {"a": 0.5, "b": 0.5})
+            >>> shorter, oldest = memory.pools["a"].pop(1)
+            >>> int(memory.with_pool("a", shorter).size)
+            0
+        """
+        cores, i, core = list(self._router.cores), self._router.position(name), _single(buffer)
+        if core is None or arguments_of(core) != arguments_of(cores[i]):
+            raise ValueError(
+                f"pool {name!r} is a {self.pools[name]}, and cannot be replaced by {buffer}."
+            )
+        cores[i] = core
+        return self._with(self._router.replace(cores=tuple(cores)))
+
+
+def _single(buffer: Any) -> Core | None:
+    """The core of a buffer that is neither a mixture nor sharded."""
+    plain = isinstance(buffer, Buffer) and type(buffer._router) is Router
+    return buffer._router.cores[0] if plain else None
+
+
+def mixture(pools: Mapping[str, Buffer], shares: Mapping[str, Any]) -> Mixture:
+    """Sample several buffers as one, each filling a share of every batch.
+
+    What one pool cannot supply comes from the others. Weights correct for prioritization within
+    a pool, and never undo the shares.
+
+    Args:
+        pools: Buffers by name. They may differ in capacity, storage and sampler, but must yield
+            examples of the same structure, shapes and dtypes.
+        shares: A number for each name, relative to their sum. May be 0, and may be traced.
+
+    Example:
+        >>> pools = {"all": jaxreplay.item_buffer(0, 100), "elite": jaxreplay.item_buffer(0, 10)}
+        >>> memory = jaxreplay.mixture(pools, {"all": 0.6, "elite": 0.4})
+        >>> memory = memory.add(0, pool="all").add(1, pool="elite")
+        >>> int(memory.sample(jax.random.key(0), 10).data.sum())
+        4
+    """
+    if not isinstance(pools, Mapping) or not pools or not all(isinstance(n, str) for n in pools):
+        raise TypeError(f"pools must be a dict from names to buffers, not empty, got {pools!r}.")
+    singles: dict[str, Core] = {}
+    for name, pool in pools.items():
+        if (core := _single(pool)) is None:
+            raise TypeError(
+                f"pool {name!r} must come from item_buffer, transition_buffer or sequence_buffer, "
+                f"got {type(pool).__name__}."
+            )
+        pool._require("mixture")
+        singles[name] = core
+    _check_alike(singles)
+    stacked = _stack_shares(shares, tuple(pools))
+
+    seen: set[int] = set()
+
+    def own(leaf: Array) -> Array:
+        """An array that is two leaves, as when one buffer serves twice, cannot be donated."""
+        repeated = id(leaf) in seen
+        seen.add(id(leaf))
+        return jnp.copy(leaf) if repeated else leaf
+
+    return Mixture(Pools(jax.tree.map(own, tuple(singles.values())), stacked, tuple(pools)))
+
+
+def _check_alike(pools: dict[str, Core]) -> None:
+    def yields(pool: Core) -> Spec:
+        def one(pool: Core) -> dict[str, Any]:
+            batch = pool.get(Index(jnp.zeros((), jnp.int32), jnp.zeros((), jnp.uint32)))
+            return {"data": batch.data, "in_episode": batch.in_episode}
+
+        return Spec.of(jax.eval_shape(one, pool))
+
+    (first, wanted), *others = ((name, yields(pool)) for name, pool in pools.items())
+    for name, spec in others:
+        if spec != wanted:
+            same_leaves = spec.leaves == wanted.leaves
+            a, b = (x.structure if same_leaves else x for x in (wanted, spec))
+            raise ValueError(
+                f"pools must yield the same structure, shapes and dtypes, but {first!r} yields "
+                f"{a} and {name!r} yields {b}. An item_buffer can hold another pool's examples: "
+                f"build it from one row of that pool's batch.data."
+            )
+
+
+def _stack_shares(shares: Mapping[str, Any], names: tuple[str, ...]) -> Array:
+    if not isinstance(shares, Mapping) or set(shares) != set(names):
+        raise ValueError(f"shares must be a dict with the keys {list(names)}, got {shares!r}.")
+    stacked = jnp.stack([arguments.real(shares[name], f"shares[{name!r}]") for name in names])
+    traced = any(isinstance(share, jax.core.Tracer) for share in shares.values())
+    if not traced and not any(float(share) for share in shares.values()):
+        raise ValueError("shares are all 0. At least one must be positive.")
+    usable = jnp.isfinite(stacked) & (stacked >= 0)
+    expect(usable & (stacked.sum() > 0), "shares must be finite, at least 0, and not all 0")
+    return jnp.where(usable, stacked, 0)

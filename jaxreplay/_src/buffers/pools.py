@@ -1,0 +1,84 @@
+"""Routes operations to the pools of a mixture."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxreplay._src.buffers import reads
+from jaxreplay._src.buffers.core import Core
+from jaxreplay._src.buffers.routing import Router
+from jaxreplay._src.buffers.shares import allot, expected_rows
+from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
+from jaxreplay._src.records import Batch, Index
+from jaxreplay._src.storage.layout import Ask
+from jaxreplay._src.xla.arrays import count, iota, select, take
+
+
+def _one_pool_only(operation: str) -> str:
+    return (
+        f"a mixture has no {operation} of its own. Use mixture.pools[name], and put the result "
+        f"back with mixture.with_pool(name, pool)."
+    )
+
+
+class Pools(Router):
+    shares: Array  # float32[pools]
+    pool_names: tuple[str, ...] = struct.field(pytree_node=False)
+
+    REFUSALS: ClassVar[Mapping[str, str]] = {
+        "peek": _one_pool_only("peek and pop"),
+        "end_episodes": _one_pool_only("end_episodes"),
+    }
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.pool_names
+
+    def position(self, pool: Any) -> int:
+        if not isinstance(pool, str) or pool not in self.names:
+            raise ValueError(f"pool must be one of {list(self.names)}, got {pool!r}.")
+        return self.names.index(pool)
+
+    def to_core(self, i: int, core: Core, index: Index) -> Index:
+        return Index(jnp.where(jnp.asarray(index.pool) == i, index.slot, -1), index.lap)
+
+    def from_core(self, i: int, core: Core, index: Index) -> Index:
+        return index.replace(pool=jnp.full_like(index.slot, i))
+
+    def _supply(self, batch_size: int) -> Array:
+        return jnp.stack([core.supply(batch_size) for core in self.cores])
+
+    def share(self, i: int) -> Array:
+        return expected_rows(self.shares, self._supply(1), 1)[i]
+
+    def draw(self, key: Array, n: int, ask: Ask, beta: Array, normalize: Normalize) -> Batch:
+        allot_key, shuffle_key, *keys = jax.random.split(key, len(self.cores) + 2)
+        used = allot(allot_key, self.shares, self._supply(n), n)
+        draws = [core.draw(keys[i], n, used[i]) for i, core in enumerate(self.cores)]
+
+        # Lay each pool's valid draws end to end, and take them in random order.
+        ends = jnp.cumsum(used, dtype=jnp.int32)
+        place = jax.random.permutation(shuffle_key, iota(n))
+        pool = count(place[:, None] >= ends[None, :-1], 1)
+        picked = pool * n + place - take(ends - used, pool)
+        drawn = jax.tree.map(lambda *xs: take(jnp.concatenate(xs), picked), *draws)
+        index = drawn.index.replace(pool=pool)
+
+        batch, *others = (
+            core.batch(drawn.replace(index=self.to_core(i, core, index)), ask)
+            for i, core in enumerate(self.cores)
+        )
+        for i, other in enumerate(others, 1):
+            batch = select(pool == i, other, batch)
+        share = take(used, pool).astype(jnp.float32) / n
+        batch = batch.replace(index=index, probability=drawn.probability * share)
+        reference = reference_ratio(drawn, normalize, lambda: self._least_ratio(n))
+        return reads.sealed(weigh(batch, drawn.ratio, beta, reference))
+
+    def _least_ratio(self, n: int) -> Array:
+        least = jnp.stack([core.least_ratio(1) for core in self.cores])
+        return jnp.where(expected_rows(self.shares, self._supply(n), n) > 0, least, jnp.inf).min()

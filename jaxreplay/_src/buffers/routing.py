@@ -1,0 +1,200 @@
+"""Takes an operation on a core to the cores of a buffer, whatever the operation is."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+from jaxreplay._src.buffers import reads
+from jaxreplay._src.buffers.core import Core
+from jaxreplay._src.buffers.epochs import shuffled
+from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
+from jaxreplay._src.records import Batch, Index, PyTree
+from jaxreplay._src.storage.layout import Ask
+from jaxreplay._src.xla.arrays import select
+
+Op = Callable[..., Any]  # a hashable function of a core and pytrees of arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class Counted:
+    """An operation with a static count. Equal ones share their compiled code."""
+
+    op: Op
+    n: int
+
+    def __call__(self, core: Core) -> Any:
+        return self.op(core, self.n)
+
+
+class Router(struct.PyTreeNode):
+    """Holds a buffer's cores. The defaults serve a single one; pools and shards override them.
+
+    An operation's first argument after the core is `index`, if one is given. Each row of the index
+    and of the other arguments then goes to its own core. Otherwise, `axis` is the batch axis that
+    shards split, in the arguments that have it and in the result.
+    """
+
+    cores: tuple[Core, ...]
+
+    REFUSALS: ClassVar[Mapping[str, str]] = {}  # by operation
+
+    def write(
+        self, op: Op, *args: PyTree, axis: int | None = None, pool: int | None = None
+    ) -> Self:
+        """Replace every core, or one pool, by `op(core, *args)`."""
+        return self._write(op, None, args, axis, pool, reads.before_write)
+
+    def write_at(self, op: Op, index: Index, *rows: PyTree) -> Self:
+        return self._write(op, index, rows, _last_axis(index), None, reads.before_write)
+
+    def update_at(self, op: Op, index: Index, *rows: PyTree, drawn: Index) -> Self:
+        """`write_at`, for an operation that leaves the table alone. `drawn` is the user's index."""
+        earlier = functools.partial(reads.before_update, index=drawn)
+        new = self._write(op, index, rows, _last_axis(index), None, earlier)
+        for old, updated in zip(self.cores, new.cores, strict=True):
+            reads.carry_over(old, updated)
+        return new
+
+    def read(self, op: Op, axis: int = 0) -> Any:
+        """Every core's `op(core)`, joined along `axis`."""
+        return self._noted(self._read(op, None, (), axis), axis)
+
+    def read_at(self, op: Op, index: Index, *rows: PyTree) -> Any:
+        return self._noted(self._read(op, index, rows, _last_axis(index)), _last_axis(index))
+
+    def sample(self, key: Array, n: int, ask: Ask, beta: Array, normalize: Normalize) -> Batch:
+        return self._noted(_sample(self, key, n, ask, beta, normalize), 0)
+
+    def epoch(self, key: Array, batch_size: int) -> Index:
+        return self._noted(_epoch(self, key, batch_size), 1)
+
+    def _noted(self, result: Any, axis: int) -> Any:
+        for core in self.cores:
+            reads.note(core, reads.Read(result, axis))
+        return result
+
+    def _write(
+        self, op: Op, index: Index | None, args: Any, axis: Any, pool: int | None, earlier: Any
+    ) -> Self:
+        cores = list(self.cores)
+        for i, core in enumerate(cores):
+            if pool in (None, i):
+                for read in earlier(core):
+                    waits = self._changes(Core.after, i, core, None, (read.result,), read.axis)
+                    core = core.replace(**waits)
+                changes = _changes(self.replace(cores=()), op, i, core, index, args, axis)
+                cores[i] = core.replace(**changes) if changes else cores[i]
+        return self.replace(cores=tuple(cores))
+
+    def _changes(
+        self, op: Op, i: int, core: Core, index: Index | None, args: Any, axis: int | None
+    ) -> dict[str, Any]:
+        """The fields that `op` changes. Returning the others would make an eager call copy them."""
+
+        def change(core: Core, index: Index | None, *args: PyTree) -> dict[str, Any]:
+            new = op(core, *self._own(i, core, index), *args)
+            names = [
+                x.name for x in dataclasses.fields(core) if x.metadata.get("pytree_node", True)
+            ]
+            changed = [x for x in names if getattr(new, x) is not getattr(core, x)]
+            # A buffer with a new table shares nothing, so donating it spares the old one.
+            return {x: getattr(new, x) for x in (names if "table" in changed else changed)}
+
+        return self.run(change, core, index, *args, axis=axis, joined=False)
+
+    @functools.partial(jax.jit, static_argnums=(1, 4))
+    def _read(self, op: Op, index: Index | None, args: Any, axis: int) -> Any:
+        def read(i: int, core: Core, index: Index | None, *args: PyTree) -> Any:
+            return self.to_whole(i, core, op(core, *self._own(i, core, index), *args))
+
+        result, *others = (
+            self.run(functools.partial(read, i), core, index, *args, axis=axis, joined=True)
+            for i, core in enumerate(self.cores)
+        )
+        if index is None:
+            return jax.tree.map(lambda *xs: jnp.concatenate(xs, axis), result, *others)
+        for i, other in enumerate(others, 1):
+            result = select(jnp.asarray(index.pool) == i, other, result)
+        return result
+
+    def _own(self, i: int, core: Core, index: Index | None) -> tuple[Index, ...]:
+        return () if index is None else (self.to_core(i, core, index),)
+
+    def to_whole(self, i: int, core: Core, result: Any) -> Any:
+        """A core's result, with any index and probability as the whole buffer reports them."""
+        if isinstance(result, Index):
+            return self.from_core(i, core, result)
+        if isinstance(result, Batch):
+            index = self.from_core(i, core, result.index)
+            probability = result.probability * self.share(i)
+            return reads.sealed(result.replace(index=index, probability=probability))
+        return result
+
+    # What pools and shards change.
+
+    @property
+    def shards(self) -> int:
+        return 1
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the pools."""
+        return ()
+
+    def position(self, pool: Any) -> int:
+        """Which core the argument `pool` names."""
+        if pool is not None:
+            raise TypeError(
+                f"pool={pool!r} is for a jaxreplay.mixture, and this buffer has no pools. Leave "
+                f"it out."
+            )
+        return 0
+
+    def check_split(self, shape: tuple[int, ...], name: str) -> None:
+        """Refuse batch axes that do not divide among the shards."""
+
+    @property
+    def stacked_axes(self) -> tuple[int, ...]:
+        """The leading axes that a vmap has given the leaves."""
+        return self.cores[0].size.shape
+
+    def run(self, function: Op, core: Core, *args: PyTree, axis: int | None, joined: bool) -> Any:
+        """`function(core, *args)`. Shards' results are `joined` along `axis`, or else stacked."""
+        return function(core, *args)
+
+    def to_core(self, i: int, core: Core, index: Index) -> Index:
+        """The buffer's `index` as the core's own, with other cores' rows invalid."""
+        return index
+
+    def from_core(self, i: int, core: Core, index: Index) -> Index:
+        return index
+
+    def share(self, i: int) -> Array | float:
+        """The part of a batch that one core fills."""
+        return 1.0
+
+    def draw(self, key: Array, n: int, ask: Ask, beta: Array, normalize: Normalize) -> Batch:
+        (core,) = self.cores
+        drawn = core.draw(key, n)
+        reference = reference_ratio(drawn, normalize, lambda: core.least_ratio(n))
+        return reads.sealed(weigh(core.batch(drawn, ask), drawn.ratio, beta, reference))
+
+    def shuffle(self, key: Array, batch_size: int) -> Index:
+        return shuffled(self._read(Core.everything, None, (), 0), key, batch_size)
+
+
+def _last_axis(index: Index) -> int:
+    return np.ndim(index.slot) - 1
+
+
+# Jitted, so that eager calls compile once.
+_changes = jax.jit(Router._changes, static_argnums=(1, 2, 6))
+_sample = jax.jit(lambda router, *args: router.draw(*args), static_argnums=(2, 5))
+_epoch = jax.jit(lambda router, *args: router.shuffle(*args), static_argnums=2)

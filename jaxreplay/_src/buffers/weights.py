@@ -1,0 +1,26 @@
+"""Importance weights."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxreplay._src.buffers.core import Draw
+from jaxreplay._src.records import Batch
+
+Normalize = Literal["batch", "buffer"] | None
+
+
+def reference_ratio(drawn: Draw, normalize: Normalize, least: Callable[[], Array]) -> Array:
+    """The ratio that gets weight 1. `least()` is the least that the buffer could give."""
+    if normalize is None:
+        return jnp.ones((), jnp.float32)
+    in_batch = jnp.where(drawn.index.slot >= 0, drawn.ratio, jnp.inf).min()
+    return in_batch if normalize == "batch" else jnp.minimum(in_batch, least())
+
+
+def weigh(batch: Batch, ratio: Array, beta: Array, reference: Array | float) -> Batch:
+    """Dividing by the `reference` ratio before the power keeps weights finite."""
+    relative = jnp.where(batch.valid, reference / jnp.where(batch.valid, ratio, 1), 1)
+    return batch.replace(weight=jnp.where(batch.valid, relative**beta, 0))

@@ -1,0 +1,125 @@
+"""Frame stacks, built the same way for replay and for the actor."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxreplay._src.inputs import arguments
+from jaxreplay._src.inputs.signature import Autoreset, Padding, Stacks
+from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.records import PyTree
+from jaxreplay._src.xla.arrays import select
+
+FrameStack = int | Mapping[str, int] | None
+
+
+def stacks_of(obs: Spec, frame_stack: FrameStack) -> Stacks:
+    stacks: list[int | None] = [None] * len(obs.leaves)
+    if frame_stack is not None:
+        by_path = frame_stack if isinstance(frame_stack, Mapping) else {"": frame_stack}
+        for path, frames in by_path.items():
+            for i in obs.find(path, "frame_stack"):
+                if stacks[i] is not None:
+                    raise ValueError(f"frame_stack names {obs.leaves[i].path!r} twice.")
+                stacks[i] = arguments.integer(frames, "frame_stack")
+    return tuple(stacks)
+
+
+def check_conventions(autoreset: Any, padding: Any) -> None:
+    if autoreset not in ("next_step", "same_step"):
+        raise ValueError(
+            f"autoreset must be 'next_step' (the step after an episode's end only resets: "
+            f"Gymnasium's default, envpool, dm_env) or 'same_step' (the step that ends an episode "
+            f"returns the next one's first observation: gymnax, Brax, pgx), got {autoreset!r}."
+        )
+    arguments.choice(padding, "padding", ("zero", "repeat"))
+
+
+class FrameHistory(struct.PyTreeNode):
+    """The actor's recent frames. Make one with `frame_history`.
+
+    Attributes:
+        stack: What the policy acts on: the very stacks that replay will return for these steps.
+    """
+
+    stack: PyTree  # [env, ..., frames] where stacked
+    _ended: Array  # bool[env]: under "next_step", the next observation starts an episode
+    _obs: Spec = struct.field(pytree_node=False)
+    _stacks: Stacks = struct.field(pytree_node=False)
+    _autoreset: Autoreset = struct.field(pytree_node=False)
+    _padding: Padding = struct.field(pytree_node=False)
+
+    def push(self, obs: PyTree, done: Any, *, mask: Any = True) -> Self:
+        """Take in what `env.step` returned.
+
+        Args:
+            obs: The new observations, `[env, ...]`.
+            done: `terminated | truncated` from the same call.
+            mask: False for an environment that did not step.
+        """
+        frames, done = self._frames(obs), self._flags(done, "done")
+        first, ended = done, self._ended
+        if self._autoreset == "next_step":
+            first, ended = ended, done & ~ended
+        shifted = [
+            frame if k is None else jnp.concatenate([old[..., 1:], frame[..., None]], -1)
+            for frame, old, k in zip(frames, jax.tree.leaves(self.stack), self._stacks, strict=True)
+        ]
+        stack = select(first, self._fresh(frames), self._obs.unflatten(shifted))
+        return select(self._flags(mask, "mask"), self.replace(stack=stack, _ended=ended), self)
+
+    def reset(self, obs: PyTree, *, where: Any = True) -> Self:
+        """Start again from `obs` in the environments that you reset by hand."""
+        fresh = self.replace(
+            stack=self._fresh(self._frames(obs)), _ended=jnp.zeros_like(self._ended)
+        )
+        return select(self._flags(where, "where"), fresh, self)
+
+    def _frames(self, obs: PyTree) -> list[Array]:
+        obs, shape = self._obs.conform(obs, "obs")
+        if shape != self._ended.shape:
+            raise ValueError(f"obs has batch axes {shape}, expected {self._ended.shape}.")
+        return [jnp.asarray(leaf) for leaf in jax.tree.leaves(obs)]
+
+    def _flags(self, flags: Any, name: str) -> Array:
+        shape = self._ended.shape
+        return jnp.broadcast_to(arguments.per_row(flags, name, shape, bool), shape)
+
+    def _fresh(self, frames: list[Array]) -> PyTree:
+        def start(frame: Array, k: int | None) -> Array:
+            pad = frame if self._padding == "repeat" else jnp.zeros_like(frame)
+            return jnp.array(frame) if k is None else jnp.stack([pad] * (k - 1) + [frame], -1)
+
+        return self._obs.unflatten(map(start, frames, self._stacks))
+
+
+def frame_history(
+    obs: PyTree, frame_stack: FrameStack, *, autoreset: Autoreset, padding: Padding = "zero"
+) -> FrameHistory:
+    """Stack frames for the actor exactly as `transition_buffer` does for the learner.
+
+    Args:
+        obs: What `env.reset` returned, with a leading axis of environments.
+        frame_stack: As given to `transition_buffer`.
+        autoreset: Likewise.
+        padding: Likewise.
+
+    Example:
+        >>> history = jaxreplay.frame_history(jnp.array([1]), 3, autoreset="same_step")
+        >>> history = history.push(jnp.array([2]), done=False)
+        >>> history.stack.tolist()
+        [[0, 1, 2]]
+    """
+    check_conventions(autoreset, padding)
+    batched = Spec.of(obs, "obs")
+    envs = {leaf.shape[:1] for leaf in batched.leaves}
+    if len(envs) != 1 or () in envs:
+        raise ValueError(f"every leaf of obs needs the same leading [env] axis, got {batched}.")
+    spec = Spec(batched.structure, tuple(x._replace(shape=x.shape[1:]) for x in batched.leaves))
+    stacks = stacks_of(spec, frame_stack)
+    empty = FrameHistory(None, jnp.zeros(envs.pop(), bool), spec, stacks, autoreset, padding)
+    return empty.replace(stack=empty._fresh(empty._frames(obs)))

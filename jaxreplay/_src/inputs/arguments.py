@@ -1,0 +1,81 @@
+"""Checks of scalar arguments and options, and the library's limits."""
+
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxreplay._src.inputs.casts import DType, as_array, cast, owned
+from jaxreplay._src.xla.arrays import is_key
+
+MAX_CAPACITY = 2**30  # leaves int32 room for a cursor plus a write, and for NOWHERE
+MAX_BATCH_SIZE = 2**20  # the edges of strata are float32
+
+
+def integer(value: Any, name: str, low: int = 1, high: int = MAX_CAPACITY) -> int:
+    """A whole number that is known while tracing. `1e6` counts."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name} sets an array's shape, so it must be a Python int, but it is traced. Close "
+            f"over it, or name it in jax.jit's static_argnames."
+        )
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, got {value!r}.") from None
+    if isinstance(value, bool) or not low <= number <= high:
+        raise ValueError(f"{name} must be from {low:,} to {high:,}, got {value!r}.")
+    return number
+
+
+def real(value: Any, name: str, high: float = math.inf) -> Array:
+    """A float32 scalar from 0 to `high`, possibly traced, in an array of its own."""
+    if callable(value):
+        raise TypeError(f"{name} must be a number, got a function. Call the schedule first.")
+    array = as_array(value, name)
+    if array.shape:
+        raise ValueError(f"{name} must be a scalar, got shape {array.shape}. To sweep, use vmap.")
+    if not isinstance(array, jax.core.Tracer):
+        number = float(array)
+        if not (math.isfinite(number) and 0 <= number <= high):
+            bounds = "finite and at least 0" if high == math.inf else f"from 0 to {high:g}"
+            raise ValueError(f"{name} must be {bounds}, got {value}.")
+    return jnp.array(owned(array), jnp.float32)
+
+
+def choice(value: Any, name: str, options: tuple[Any, ...]) -> Any:
+    if not any(isinstance(value, type(option)) and value == option for option in options):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {value!r}.")
+    return value
+
+
+def per_row(value: Any, name: str, shape: tuple[int, ...], dtype: DType) -> Any:
+    """One value for each row of a batch of `shape`, or a scalar for all of them."""
+    array = cast(value, np.dtype(dtype), name, may_overflow=True)  # to a priority that is rejected
+    if array.shape not in ((), shape):
+        wanted = f"a scalar or shape {shape}" if shape else "a scalar"
+        raise ValueError(
+            f"{name}: expected {wanted}, got shape {array.shape}. Nothing is broadcast: reduce "
+            f"or reshape it first."
+        )
+    return array
+
+
+def random_key(key: Any) -> Array:
+    """One PRNG key, of either style."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if dtype is not None and is_key(dtype) and shape == ():
+        return key
+    if dtype == np.uint32 and key.ndim == 1:
+        return owned(key)
+    came = repr(key) if dtype is None else f"{dtype}{list(key.shape)}"
+    raise TypeError(
+        f"key must be one PRNG key, such as jax.random.key(0), got {came}. It comes before the "
+        f"batch size; for many keys, use jax.vmap."
+    )

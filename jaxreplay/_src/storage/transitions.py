@@ -1,0 +1,137 @@
+"""Steps in, n-step transitions out.
+
+Every episode ends either in a terminal row or in an observation-only row, which is bootstrapped
+from and never drawn. The autoreset modes differ only in where that row comes from.
+"""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxreplay._src.inputs.signature import TransitionSignature
+from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.records import PyTree, Step, Transition
+from jaxreplay._src.storage.episodes import OBS_ONLY, ORDINARY, TERMINAL, Episodes
+from jaxreplay._src.storage.lanes import Lanes, Reach, Rows, View
+from jaxreplay._src.storage.layout import Ask
+from jaxreplay._src.storage.ring import Kept
+from jaxreplay._src.storage.table import Table
+from jaxreplay._src.xla.arrays import align, iota, zero_unless
+
+
+def _stored(step: Step) -> Step:
+    """What the table holds of a step. The rest shows in the kinds of the rows."""
+    return step.replace(terminated=None, truncated=None, final_obs=None)
+
+
+def _kinds(terminal: Array, obs_only: Array | bool) -> Array:
+    return jnp.where(obs_only, OBS_ONLY, jnp.where(terminal, TERMINAL, ORDINARY)).astype(jnp.uint8)
+
+
+class Transitions(View):
+    """A slot is a row, and yields the transition that starts there."""
+
+    gamma: Array  # float32[]
+    resetting: Array  # bool[env]: under "next_step", the next step is a dummy
+    signature: TransitionSignature = struct.field(pytree_node=False)
+
+    @classmethod
+    def empty(cls, signature: TransitionSignature, gamma: Array) -> tuple[Table, Lanes]:
+        rows, envs = signature.capacity, signature.num_envs
+        view = cls(gamma, jnp.zeros(envs, bool), signature)
+        past = view.reach.past
+        episodes = Episodes.empty(rows, envs, max(signature.n_step, past), past > 0, kind=True)
+        table = Table.zeros(Spec.of(_stored(signature.spec.abstract())), rows)
+        return table, Lanes.empty(view, episodes, rows // envs)
+
+    @property
+    def reach(self) -> Reach:
+        return Reach(max(k or 1 for k in self.signature.stacks) - 1, 0, self.signature.n_step, 1, 1)
+
+    def rows(self, steps: Step, kept: Kept) -> tuple[Self, Rows]:
+        new, data, each, cut_short = self, _stored(steps), 1, steps.truncated & ~steps.terminated
+        if self.signature.autoreset == "next_step":
+            # The step after an episode's end is a dummy, and its flags are ignored. So among
+            # consecutive flagged steps, real and dummy ones alternate.
+            goes_on = ~(steps.terminated | steps.truncated)
+            before, last = kept.run_lengths(goes_on, self.resetting.astype(jnp.int32))
+            kind = _kinds(steps.terminated, obs_only=before % 2 == 1)
+            new = self.replace(resetting=last % 2 == 1)
+        elif steps.final_obs is None:
+            kind = _kinds(steps.terminated, obs_only=cut_short)
+        else:
+            # Offer an observation-only row after every step, and keep those after a truncation.
+            kind = _kinds(steps.terminated, obs_only=False)
+            data, kind, keep = jax.tree.map(
+                lambda a, b: jnp.stack([a, b], 1).reshape(2 * len(a), *a.shape[1:]),
+                (data, kind, kept.flags),
+                (data.replace(obs=steps.final_obs), kind * 0 + OBS_ONLY, kept.flags & cut_short),
+            )
+            kept, each = Kept.of(keep, keep.shape), 2
+        return new, Rows(data, kept, kind != ORDINARY, kind, each)
+
+    def ending(self, where: Array, kept: Kept, final_obs: PyTree) -> tuple[Self, Rows | None]:
+        new = self.replace(resetting=self.resetting & ~where)
+        if final_obs is None:
+            return new, None
+        nothing = jax.tree.map(lambda _: None, _stored(self.signature.spec.abstract()))
+        kind = jnp.full(kept.flags.shape, OBS_ONLY, jnp.uint8)
+        return new, Rows(nothing.replace(obs=final_obs), kept, kept.flags, kind)
+
+    def usable(self, lanes: Lanes, env: Array, at: Array) -> Array:
+        return lanes.kind(env, at) != OBS_ONLY
+
+    def read(
+        self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, ask: Ask
+    ) -> tuple[Transition, None]:
+        first = table.read(lanes.row(env, at))
+        window = env[:, None], at[:, None] + iota(self.signature.n_step)[None]
+        ahead, kind = table.read(lanes.row(*window)), lanes.kind(*window)
+        gamma = self.gamma if ask.gamma is None else ask.gamma
+
+        # Rows past the episode's end hold anything, NaN included, so they are never multiplied.
+        reward, discount = jnp.zeros_like(first.reward), jnp.ones(at.shape, jnp.float32)
+        running, terminated, offset = valid, jnp.zeros_like(valid), jnp.zeros_like(at)
+        for i in range(self.signature.n_step):
+            running &= kind[:, i] != OBS_ONLY
+            gain = align(discount, reward).astype(reward.dtype) * ahead.reward[:, i]
+            reward += zero_unless(running, gain)
+            factor = gamma if ahead.discount is None else gamma * ahead.discount[:, i]
+            discount = jnp.where(running, discount * factor, discount)
+            terminated |= running & (kind[:, i] == TERMINAL)
+            running &= ~terminated
+            offset += running.astype(jnp.int32)
+
+        action, extras = zero_unless(valid, (first.action, first.extras))
+        return Transition(
+            obs=self._observation(lanes, table, env, at, valid),
+            action=action,
+            reward=reward,
+            discount=jnp.where(valid & ~terminated, discount, 0),
+            next_obs=self._observation(lanes, table, env, lanes.ring.wrap(at + offset), valid),
+            extras=extras,
+        ), None
+
+    def _observation(
+        self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array
+    ) -> PyTree:
+        past = jnp.broadcast_to(lanes.past(env, at), at.shape)[:, None]
+
+        def observed(leaf: int, frames: int | None) -> Array:
+            back = jnp.flip(iota(frames or 1))[None]
+            obs = table.read(lanes.row(env[:, None], at[:, None] - jnp.minimum(back, past))).obs
+            shown = valid[:, None] & ((back <= past) | (self.signature.padding == "repeat"))
+            stack = zero_unless(shown, jax.tree.leaves(obs)[leaf])  # [batch, frames, ...]
+            return stack[:, 0] if frames is None else jnp.moveaxis(stack, 1, -1)
+
+        leaves = [observed(leaf, frames) for leaf, frames in enumerate(self.signature.stacks)]
+        return jax.tree.unflatten(jax.tree.structure(self.signature.spec.abstract().obs), leaves)
+
+    def export(self) -> dict[str, Array]:
+        return {"gamma": self.gamma, "resetting": self.resetting}
+
+    def restore(self, state: dict[str, Array]) -> Self:
+        return self.replace(gamma=state["gamma"], resetting=state["resetting"])

@@ -1,0 +1,108 @@
+"""The random numbers of one batch, and its strata."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay._src.xla.arrays import count, iota, take
+
+_FEW = 64  # so many rows are shuffled by comparing all pairs
+_ROUNDS = 3  # for more, of a random rotation and a fixed shuffle
+
+
+def _mix(x: Array) -> Array:
+    """A bijection of uint32 in which each input bit flips each output bit half the time."""
+    x = (x ^ (x >> 16)) * np.uint32(0x21F0AAAD)
+    x = (x ^ (x >> 15)) * np.uint32(0x735A2D97)
+    return x ^ (x >> 15)
+
+
+def _high_word(a: Array, b: Array) -> Array:
+    """The upper half of a 64-bit product. `lax.mulhi` fails to lower inside `shard_map`."""
+    (a1, a0), (b1, b0) = ((x >> 16, x & 0xFFFF) for x in (a, b))
+    cross = a1 * b0 + (a0 * b0 >> 16)
+    return a1 * b1 + (cross >> 16) + ((a0 * b1 + (cross & 0xFFFF)) >> 16)
+
+
+@functools.lru_cache(maxsize=16)
+def _fixed_shuffle(size: int) -> np.ndarray:
+    return np.random.RandomState(0).permutation(size).astype(np.int32)  # a frozen stream
+
+
+class Noise(NamedTuple):
+    """Numbered streams of `size` random numbers each. The last stream belongs to `strata`.
+
+    `jax.random` gives 64 bits of seed, and a keyed hash of a counter gives the rest. On a CPU,
+    drawing them all with Threefry would take as long as the descent of the sum tree.
+    """
+
+    seed: Array  # uint32[2]
+    size: int
+
+    @classmethod
+    def of(cls, key: Array, size: int) -> "Noise":
+        return cls(jax.random.bits(key, (2,), jnp.uint32), size)
+
+    def _hash(self, counter: Array | np.uint32) -> Array:
+        return _mix(_mix(self.seed[0] ^ counter) + self.seed[1])
+
+    def bits(self, stream: int) -> Array:
+        return self._hash(lax.iota(jnp.uint32, self.size) + np.uint32(stream * self.size))
+
+    def uniform(self, stream: int) -> Array:
+        """Floats in [0, 1]."""
+        return self.bits(stream).astype(jnp.float32) * 2.0**-32
+
+    def below(self, stream: int, limit: Array) -> Array:
+        """Integers in [0, limit), from this stream and the next: 32 bits would favour some."""
+        limit = jnp.broadcast_to(limit.astype(jnp.uint32), (self.size,))
+        high, low = self.bits(stream), self.bits(stream + 1)
+        carry = high * limit > ~_high_word(low, limit)
+        return (_high_word(high, limit) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+    def _below(self, counter: int, limit: Array) -> Array:
+        """One integer in [0, limit), from the end of the last stream."""
+        bits = self._hash(np.uint32(2**32 - 1 - counter))
+        return _high_word(bits, limit.astype(jnp.uint32)).astype(jnp.int32)
+
+    def _order(self) -> Array:
+        """A random order of the rows, in which no two move together. Sorting would be slow."""
+        row, size = iota(self.size), jnp.int32(self.size)
+        if self.size <= _FEW:
+            bits = self._hash(~lax.iota(jnp.uint32, self.size) - np.uint32(_ROUNDS + 1))
+            return count(bits[None] < bits[:, None], 1)  # the hash is a bijection: no ties
+        for turn in range(1, _ROUNDS + 1):
+            row += self._below(turn, size)
+            row = take(
+                jnp.asarray(_fixed_shuffle(self.size)), jnp.where(row < size, row, row - size)
+            )
+        return row
+
+    def strata(self, total: Array, used: Array | None) -> tuple[Array, Array]:
+        """Deal equal shares of `[0, total)` to the first `used` rows; return their edges.
+
+        A last rotation gives each row each stratum exactly as often. The last stratum is
+        open-ended, so that rounding cannot put any mass out of reach.
+        """
+        if used is None:
+            order, used = self._order(), jnp.int32(self.size)
+        else:
+            order, used = iota(self.size), jnp.maximum(used, 1)  # the caller shuffles
+        stratum = lax.rem(order + self._below(0, used), used)
+        width = total / used.astype(jnp.float32)
+        low, high = stratum.astype(jnp.float32) * width, (stratum + 1).astype(jnp.float32) * width
+        return low, jnp.where(stratum == used - 1, jnp.inf, high)
+
+
+def point_in(low: Array, high: Array, mass: Array, uniform: Array) -> Array:
+    """A uniform point in the part of `[0, mass)` that lies in the stratum `[low, high)`.
+
+    One float32 cannot tell a million slots apart fairly. So samplers narrow down in stages, each
+    with a fresh point in what is left of the stratum.
+    """
+    low = jnp.maximum(low, 0)
+    return jnp.maximum(low + uniform * (jnp.minimum(high, mass) - low), 0)

@@ -1,0 +1,263 @@
+"""Exact ranks under insertion and removal, without sorting the buffer.
+
+Entries lie in a sorted *base*, which never changes between merges, and in a short *log* of later
+insertions, whose sorted order is kept beside it. Removal only marks an entry dead. An entry's rank
+is the number of live entries before it in the base plus the number in the log. When the log is
+full, one linear pass merges it into the base.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from jaxreplay._src.structures.bitmap import Bitmap
+from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, put, take, zero_unless
+from jaxreplay._src.xla.compat import vary, varying_axes
+from jaxreplay._src.xla.fusion import by_platform, computed_once, once_if, together
+from jaxreplay._src.xla.ordering import after
+
+# An entry is three words of key, ranked in descending order, and then its slot.
+KEY_WORDS = 3
+_LONGEST_LOG = 2**15
+_FEW = 256  # on a CPU, comparing all pairs of so many entries beats XLA's sort
+
+
+def _log_size(num_slots: int) -> int:
+    """Each change takes a pass over the log, and each merge one over the base: this evens them."""
+    return min(32 * math.isqrt(num_slots), num_slots, _LONGEST_LOG)
+
+
+def _outranks(theirs: Iterable[Array], ours: Iterable[Array], on_tie: Array) -> Array:
+    """Compare keys, each given word by word."""
+    result = on_tie
+    for a, b in reversed(list(zip(theirs, ours, strict=True))):
+        result = (a > b) | (a == b) & result
+    return result
+
+
+def _sorted(entries: Array) -> Array:
+    words, place = entries[:, :KEY_WORDS].T, iota(len(entries))
+
+    def by_sorting() -> Array:
+        return take(entries, lax.sort((*~words, place), num_keys=KEY_WORDS)[-1])
+
+    def by_counting() -> Array:
+        ahead = _outranks(words[:, :, None], words[:, None], place[:, None] < place[None])
+        return put(entries, count(ahead, 0), entries)
+
+    return by_platform(
+        cpu=by_counting if place.size <= _FEW else by_sorting, accelerator=by_sorting
+    )
+
+
+def _search(holds: Callable[[Array], Array], sizes: Array, most: int) -> Array:
+    """For each query, how many of its `sizes` places satisfy `holds`, which is true of a prefix."""
+
+    def halve(_: Array | int, bounds: tuple[Array, ...]) -> tuple[Array, ...]:
+        low, high = bounds
+        middle = low + ((high - low) >> 1)
+        passes = holds(middle) & (low < high)
+        return together(jnp.where(passes, middle + 1, low), jnp.where(passes, high, middle))
+
+    bounds: tuple[Array, ...] = jnp.zeros_like(sizes), sizes
+    bounds, steps = vary(bounds, varying_axes(halve(0, bounds))), most.bit_length()
+    loop = functools.partial(lax.fori_loop, 0, steps, halve)
+    # A loop compiles quickly and runs well on a CPU, where new examples, which outrank all others,
+    # can also skip it. Unrolled, the steps fuse into GPU kernels.
+    return by_platform(
+        bounds,
+        cpu=lambda bounds: once_if((holds(bounds[0]) & (sizes > 0)).any(), loop, bounds),
+        accelerator=functools.partial(loop, unroll=True),
+    )[0]
+
+
+def _interleave(old: Array, positions: Array, new: Array) -> Array:
+    """Put `new` at `positions`, and `old`, in order, in the places that remain."""
+    _, displaced = Bitmap.at(positions, old.size).scan(old.size)
+    return put(take(old, iota(old.size) - displaced), positions, new)
+
+
+class RankIndex(struct.PyTreeNode):
+    """Slots in descending order of their keys, which are distinct."""
+
+    entries: Array  # uint32[slots + log, 4]: the base, then the log in order of arrival
+    entry_of: Array  # int32[slots]: meaningful for a slot that is present
+    base_alive: Bitmap  # [slots]
+    log_alive: Array  # bool[log], in order of arrival
+    log_gap: Array  # int32[log], in order of arrival: how many base entries outrank it
+    log_order: Array  # int32[log]: arrival numbers, sorted
+    log_used: Array  # int32[]
+
+    @classmethod
+    def empty(cls, num_slots: int) -> Self:
+        return cls._with_base(jnp.zeros((num_slots, KEY_WORDS + 1), jnp.uint32), jnp.int32(0))
+
+    @classmethod
+    def of(cls, keys: Array, present: Array) -> Self:
+        """The index of the slots that are `present`, by one full sort."""
+        entries = zero_unless(present, _entries(iota(present.size), keys))
+        return cls._with_base(_sorted(entries), count(present))
+
+    @classmethod
+    def _with_base(cls, base: Array, size: Array) -> Self:
+        """`base` holds `size` live entries, and zeros after them."""
+        position, log = iota(len(base)), _log_size(len(base))
+        slots = only(position < size, base[:, KEY_WORDS].astype(jnp.int32))
+        return cls(
+            entries=jnp.pad(base, ((0, log), (0, 0))),
+            entry_of=put(jnp.zeros_like(position), slots, position),
+            base_alive=Bitmap.first(size, len(base)),
+            log_alive=jnp.zeros(log, bool),
+            log_gap=jnp.zeros(log, jnp.int32),
+            log_order=jnp.zeros(log, jnp.int32),
+            log_used=jnp.zeros((), jnp.int32),
+        )
+
+    @property
+    def num_slots(self) -> int:
+        return self.entry_of.size
+
+    def _word(self, entry: Array, word: int) -> Array:
+        """One word of each entry. XLA fuses this with its consumer, but not a gather of rows."""
+        if entry.size == 1:  # `take` keeps a single read from causing a copy
+            return take(self.entries, entry)[:, word]
+        starts = jnp.stack([entry, jnp.full_like(entry, word)], -1)
+        numbers = lax.GatherDimensionNumbers((), (0, 1), (0, 1))
+        return lax.gather(self.entries, starts, numbers, (1, 1), mode="clip")
+
+    def keys(self, slots: Array) -> Array:
+        return computed_once(take(self.entries, take(self.entry_of, slots))[:, :KEY_WORDS])
+
+    def _kill(self, entry: Array) -> Self:
+        in_base = entry < self.num_slots
+        return self.replace(
+            base_alive=self.base_alive.remove(only(in_base, entry)),
+            log_alive=put(self.log_alive, only(~in_base, entry - self.num_slots), False),
+        )
+
+    def remove(self, slots: Array) -> Self:
+        """Remove `slots`, each distinct and present, or NOWHERE."""
+        return self._kill(computed_once(only(slots != NOWHERE, take(self.entry_of, slots))))
+
+    def clear(self, where: Array) -> Self:
+        base_alive, log_alive = once_if(
+            where,
+            lambda alive: (alive[0].emptied(), jnp.zeros_like(alive[1])),
+            (self.base_alive, self.log_alive),
+        )
+        return self.replace(base_alive=base_alive, log_alive=log_alive)
+
+    def insert(self, slots: Array, keys: Array, present: bool) -> Self:
+        """Give `slots` these keys; of several for one slot, the largest.
+
+        The slots are all `present` already, or all absent. NOWHERE is skipped.
+        """
+        entries, log = _sorted(_entries(slots, keys)), self.log_alive.size
+        if slots.size <= log:
+            return self._insert(entries, present) if slots.size else self
+        # Smallest keys first, so that a slot's largest is the one that stays.
+        chunks = ceil_div(slots.size, log)
+        entries = jnp.pad(entries, ((0, chunks * log - slots.size), (0, 0)))
+        padding = iota(chunks * log) >= slots.size
+        entries = entries.at[:, KEY_WORDS].max(padding.astype(jnp.uint32) * NOWHERE)
+        return lax.scan(
+            lambda index, chunk: (index._insert(chunk, present), None),
+            vary(self, varying_axes((self, entries))),
+            entries.reshape(chunks, log, -1),
+            reverse=True,
+        )[0]
+
+    def _insert(self, entries: Array, present: bool) -> Self:
+        # The log advances by a fixed amount, skipped entries included. So buffers under one vmap
+        # all merge at the same step, rather than one of them at nearly every step.
+        n = len(entries)
+        full = after(self.log_used, entries) + n > self.log_alive.size
+        index = once_if(full, type(self)._merged, self)
+
+        slots = entries[:, KEY_WORDS].astype(jnp.int32)
+        old = computed_once(take(index.entry_of, slots))
+        used = index.log_used
+        new = index.num_slots + used + iota(n)
+        if present:
+            slots = after(slots, old)
+            entry_of = put(index.entry_of, slots, NOWHERE).at[slots].min(new, mode="drop")
+            alive = (slots != NOWHERE) & (take(entry_of, slots) == new)
+            index = index._kill(only(alive, old))
+        else:
+            entry_of, alive = put(index.entry_of, slots, new), slots != NOWHERE
+
+        index = index.replace(entry_of=entry_of, entries=put(index.entries, new, entries))
+        gap, place = index._outranking(entries[:, :KEY_WORDS])
+        return index.replace(
+            log_alive=put(index.log_alive, used + iota(n), alive),
+            log_gap=put(index.log_gap, used + iota(n), gap),
+            log_order=_interleave(index.log_order, place + iota(n), used + iota(n)),
+            log_used=used + n,
+        )
+
+    def _outranking(self, keys: Array) -> tuple[Array, Array]:
+        """How many entries, dead or alive, outrank `keys`: in the base, and in the log."""
+        # Both searches share one loop, whose turns cost more than the work in them.
+        in_log, keys = iota(2 * len(keys)) >= len(keys), jnp.concatenate([keys, keys])
+
+        def outranks(place: Array) -> Array:
+            entry = jnp.where(in_log, self.num_slots + take(self.log_order, place), place)
+            theirs = [self._word(entry, word) for word in range(KEY_WORDS)]
+            return _outranks(theirs, keys.T, jnp.zeros_like(in_log))
+
+        sizes = jnp.where(in_log, self.log_used, self.num_slots)
+        gap, place = _search(outranks, sizes, self.num_slots).reshape(2, -1)
+        return gap, place
+
+    def _live_log(self) -> Bitmap:
+        """Which places of the sorted log are alive."""
+        used = iota(self.log_alive.size) < self.log_used
+        return Bitmap.of(take(self.log_alive, self.log_order) & used)
+
+    def _log_rank(self, live_log: Bitmap, place: Array) -> Array:
+        """How many live entries come before `place` of the sorted log."""
+        gap = take(self.log_gap, take(self.log_order, place))
+        return live_log.rank(place) + self.base_alive.rank(gap)
+
+    def rank(self, slots: Array) -> Array:
+        """How many slots outrank each of `slots`."""
+        gap, place = self._outranking(self.keys(slots))
+        return self.base_alive.rank(gap) + self._live_log().rank(place)
+
+    def select(self, ranks: Array) -> Array:
+        """The slots that exactly `ranks` others outrank."""
+        live_log = self._live_log()
+        passed = _search(
+            lambda place: self._log_rank(live_log, place) <= ranks,
+            jnp.broadcast_to(self.log_used, ranks.shape),
+            self.log_alive.size,
+        )
+        last = jnp.maximum(passed - 1, 0)
+        entry = jnp.where(
+            live_log.has(last) & (self._log_rank(live_log, last) == ranks),
+            self.num_slots + take(self.log_order, last),
+            self.base_alive.select(ranks - live_log.rank(passed)),
+        )
+        return computed_once(self._word(entry, KEY_WORDS).astype(jnp.int32))
+
+    @jax.named_scope("rank_merge")  # lets profiles and tests tell it from the steady step
+    def _merged(self) -> Self:
+        n, live_log, places = self.num_slots, self._live_log(), iota(self.log_alive.size)
+        alive, rank = self.base_alive.scan(n)
+        source = _interleave(
+            put(jnp.zeros(n, jnp.int32), only(alive, rank), iota(n)),
+            only(live_log.has(places), self._log_rank(live_log, places)),
+            n + self.log_order,
+        )
+        size = self.base_alive.rank(jnp.int32(n)) + live_log.rank(jnp.int32(places.size))
+        return self._with_base(zero_unless(iota(n) < size, take(self.entries, source)), size)
+
+
+def _entries(slots: Array, keys: Array) -> Array:
+    return jnp.concatenate([keys, slots.astype(jnp.uint32)[:, None]], 1)

@@ -1,0 +1,1 @@
+"""What the code needs to know of XLA, and of the versions of JAX."""

@@ -1,0 +1,93 @@
+"""Array operations in the forms that XLA compiles well."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+T = TypeVar("T")
+# Fills the unused places of a fixed-size list of indices. It lies past the end of every array, so
+# writes to it are dropped; -1 would wrap around.
+NOWHERE = 2**31 - 1
+_SMALL = 4096  # elements; copying so few costs no more than any other operation
+
+
+def only(valid: Array, index: Array) -> Array:
+    """`index` where `valid`, and NOWHERE elsewhere."""
+    return jnp.where(valid, index, NOWHERE)
+
+
+def take(array: Array, index: Array) -> Array:
+    """`array[index]`, with indices out of range clipped."""
+    if array.size > _SMALL and index.size == 1:
+        # A single read becomes a slice, which XLA repeats in later kernels, after the next write,
+        # and so copies the array for. A gather of two stays where it is.
+        return take(array, jnp.stack([index, index + 1]))[0]
+    # What `array.at[index].get(mode="clip")` does, at a fraction of the time to trace.
+    numbers = lax.GatherDimensionNumbers(
+        tuple(range(index.ndim, index.ndim + array.ndim - 1)), (0,), (0,)
+    )
+    starts = lax.expand_dims(index, [index.ndim])
+    return lax.gather(array, starts, numbers, (1, *array.shape[1:]), mode="clip")
+
+
+def put(
+    array: Array, index: Array, values: Any, how: Callable[..., Array] = lax.scatter, **hints: bool
+) -> Array:
+    """`array` with `values` at `index`, with indices out of range dropped.
+
+    `how` may be another scatter, such as `lax.scatter_add`.
+    """
+    values = jnp.broadcast_to(jnp.asarray(values, array.dtype), (*index.shape, *array.shape[1:]))
+    if array.size > _SMALL and index.size == 1 and not hints:
+        # XLA copies the array if a single write is followed by a reshape. Two writes stay put.
+        index, values = jnp.stack([index, index * 0 - 1]), jnp.stack([values, values])
+    numbers = lax.ScatterDimensionNumbers(tuple(range(index.ndim, values.ndim)), (0,), (0,))
+    return how(array, lax.expand_dims(index, [index.ndim]), values, numbers, mode="drop", **hints)
+
+
+def last_of_each(index: Array) -> Array:
+    """A flat `index`, with NOWHERE for each that comes again later.
+
+    Which of two writes to one place wins would otherwise depend on the back end.
+    """
+    ordered, source = lax.sort((index, iota(index.size)), num_keys=1, is_stable=True)
+    last = ordered != jnp.append(ordered[1:], jnp.int32(NOWHERE))
+    return put(index, source, only(last, ordered))
+
+
+def is_key(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def saturating_add(total: Array, more: Array | int) -> Array:
+    return total + jnp.minimum(more, 2**31 - 1 - total)
+
+
+def iota(size: int) -> Array:
+    return lax.iota(jnp.int32, size)
+
+
+def count(flags: Array, axis: int | None = None) -> Array:
+    """How many flags are set, as int32 whether or not x64 is on."""
+    return flags.astype(jnp.int32).sum(axis, dtype=jnp.int32)
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return (a + (b - 1)) // b
+
+
+def align(leading: Array, array: Array) -> Array:
+    """Give `leading` trailing axes of size 1, to broadcast against the first axes of `array`."""
+    return leading.reshape(leading.shape + (1,) * (array.ndim - leading.ndim))
+
+
+def select(flags: Array, on_true: T, on_false: T) -> T:
+    """`jnp.where` over two pytrees, with `flags` covering the leading axes of each leaf."""
+    return jax.tree.map(lambda a, b: jnp.where(align(flags, a), a, b), on_true, on_false)
+
+
+def zero_unless(flags: Array, tree: T) -> T:
+    return select(flags, tree, jax.tree.map(jnp.zeros_like, tree))

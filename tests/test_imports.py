@@ -1,0 +1,56 @@
+"""What is public, and which way imports run."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+
+import jaxreplay
+
+SOURCE = Path(jaxreplay.__file__).parent
+FILES = sorted((SOURCE / "_src").rglob("*.py"))
+# A package imports only from itself and from earlier lines.
+LAYERS = [
+    "xla records slots",
+    "inputs structures",
+    "storage sampling frames",
+    "buffers",
+    "constructors hindsight",
+    "io",
+    "host flashbax",
+]
+
+
+def layer(package):
+    return next(i for i, names in enumerate(LAYERS) if package in names.split())
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: str(file.relative_to(SOURCE)))
+def test_imports_run_one_way(file):
+    own = file.relative_to(SOURCE).parts[1].removesuffix(".py")
+    for name in imports(file):
+        if name.startswith("jaxreplay."):
+            assert name.startswith("jaxreplay._src.")
+            other = name.split(".")[2]
+            assert other == own or layer(other) < layer(own), name
+
+
+def test_only_compat_knows_versions_and_private_parts_of_jax():
+    telling = [f.name for f in FILES if any(x in f.read_text() for x in ("jax._src", "__version"))]
+    assert telling == ["compat.py"]
+
+
+def test_only_public_names_show():
+    shown = {name for name in dir(jaxreplay) if not name.startswith("_")}
+    layers = {name for name in shown if inspect.ismodule(getattr(jaxreplay, name))}
+    assert layers <= {"flashbax", "gymnasium"}
+    assert shown - layers == set(jaxreplay.__all__)

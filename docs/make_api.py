@@ -11,10 +11,10 @@ import jaxreplay
 
 SECTIONS = {
     "Constructors": ["item_buffer", "transition_buffer", "sequence_buffer", "mixture", "sharded"],
-    "Samplers": ["Uniform", "Proportional", "RankBased"],
+    "Samplers": ["Uniform", "Proportional", "RankBased", "Sampler"],
     "Operations": ["Buffer", "Mixture", "add", "sample", "update_priorities"],
     "Records": ["Batch", "Index", "Step", "Transition"],
-    "Helpers": ["frame_history", "FrameHistory", "pad", "save", "load"],
+    "Helpers": ["hindsight", "frame_history", "FrameHistory", "pad", "save", "load"],
 }
 PATH = Path(__file__).with_name("api.md")
 

@@ -5,9 +5,11 @@ from jaxreplay._src.buffers.mixture import Mixture, mixture
 from jaxreplay._src.buffers.sharded import sharded
 from jaxreplay._src.constructors import item_buffer, sequence_buffer, transition_buffer
 from jaxreplay._src.frames import FrameHistory, frame_history
+from jaxreplay._src.hindsight import hindsight
 from jaxreplay._src.inputs.pad import pad
 from jaxreplay._src.io.checkpoint import load, save
 from jaxreplay._src.records import Batch, Index, Step, Transition
+from jaxreplay._src.sampling.base import Sampler
 from jaxreplay._src.sampling.proportional import Proportional
 from jaxreplay._src.sampling.rank import RankBased
 from jaxreplay._src.sampling.uniform import Uniform
@@ -20,11 +22,13 @@ __all__ = [
     "Mixture",
     "Proportional",
     "RankBased",
+    "Sampler",
     "Step",
     "Transition",
     "Uniform",
     "add",
     "frame_history",
+    "hindsight",
     "item_buffer",
     "load",
     "mixture",

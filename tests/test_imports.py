@@ -12,7 +12,8 @@ SOURCE = Path(jaxreplay.__file__).parent
 FILES = sorted((SOURCE / "_src").rglob("*.py"))
 # A package imports only from itself and from earlier lines.
 LAYERS = [
-    "xla records slots",
+    "xla",
+    "records slots",
     "inputs structures",
     "storage sampling frames",
     "buffers",

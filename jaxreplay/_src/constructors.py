@@ -1,18 +1,22 @@
 """Makes buffers: checks the arguments, and joins a storage to a sampler."""
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any
 
-import jax
+import chex
 import jax.numpy as jnp
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.routing import Router
-from jaxreplay._src.frames import FrameStack, check_conventions, stacks_of
+from jaxreplay._src.frames import FrameStack, autoreset_mode, stacks_of
 from jaxreplay._src.inputs import arguments
+from jaxreplay._src.inputs.examples import end_leaves, step_spec
 from jaxreplay._src.inputs.signature import (
+    Align,
     Autoreset,
+    Evict,
     ItemSignature,
     Padding,
     SequenceSignature,
@@ -23,6 +27,7 @@ from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree, Step
 from jaxreplay._src.sampling.base import Sampler
 from jaxreplay._src.sampling.uniform import Uniform
+from jaxreplay._src.storage.eviction import LowestPriority, Reservoir, Survivors
 from jaxreplay._src.storage.items import Items
 from jaxreplay._src.storage.lanes import Lanes
 from jaxreplay._src.storage.layout import Layout
@@ -36,7 +41,14 @@ from jaxreplay._src.xla.compat import manual_axes, vary
 _UNIFORM = Uniform()
 
 
-def item_buffer(example: PyTree, capacity: int, *, sampler: Sampler = _UNIFORM) -> Buffer:
+def item_buffer(
+    example: PyTree,
+    capacity: int,
+    *,
+    sampler: Sampler = _UNIFORM,
+    evict: Evict = "oldest",
+    key: chex.PRNGKey | None = None,
+) -> Buffer:
     """An empty buffer of independent items.
 
     Args:
@@ -44,6 +56,10 @@ def item_buffer(example: PyTree, capacity: int, *, sampler: Sampler = _UNIFORM) 
             `jax.ShapeDtypeStruct`s. Only its structure, shapes and dtypes matter.
         capacity: How many items fit, up to 2**30.
         sampler: `Uniform()`, `Proportional()` or `RankBased()`.
+        evict: Which item leaves a full buffer: the `"oldest"`; one at random, so that each item
+            ever offered is equally likely to be held (`"reservoir"`); or the one of
+            `"lowest_priority"`, which may be the new one, and among equals is the oldest.
+        key: For `"reservoir"`, a PRNG key.
 
     Example:
         >>> buffer = jaxreplay.item_buffer({"obs": jnp.zeros(4), "action": 0}, 1000)
@@ -53,8 +69,22 @@ def item_buffer(example: PyTree, capacity: int, *, sampler: Sampler = _UNIFORM) 
     """
     _check_sampler(sampler)
     spec, capacity = Spec.of(example), arguments.integer(capacity, "capacity")
-    table, layout = Table.zeros(spec, capacity), Items(Ring.empty(capacity))
-    return _join(table, layout, ItemSignature(spec, capacity), sampler)
+    arguments.choice(evict, "evict", ("oldest", "reservoir", "lowest_priority"))
+    if (key is None) == (evict == "reservoir"):
+        raise ValueError(
+            "evict='reservoir' needs a key, such as jax.random.key(0); no other takes one."
+        )
+    layout: Layout = Items(Ring.empty(capacity))
+    if evict == "reservoir":
+        layout = Survivors.empty(Reservoir.empty(arguments.random_key(key)), capacity)
+    elif evict == "lowest_priority":
+        if isinstance(sampler, Uniform):
+            raise ValueError(
+                "evict='lowest_priority' needs priorities, and Uniform keeps none. To draw "
+                "uniformly all the same, pass sampler=jaxreplay.Proportional(alpha=0)."
+            )
+        layout = Survivors.empty(LowestPriority.empty(capacity), capacity)
+    return _join(Table.zeros(spec, capacity), layout, ItemSignature(spec, capacity, evict), sampler)
 
 
 def transition_buffer(
@@ -62,11 +92,12 @@ def transition_buffer(
     capacity: int,
     *,
     num_envs: int,
-    autoreset: Autoreset,
+    autoreset: Autoreset | Enum,
     n_step: int = 1,
     gamma: Any = 0.99,
     frame_stack: FrameStack = None,
     padding: Padding = "zero",
+    keep_final_obs: bool = False,
     sampler: Sampler = _UNIFORM,
 ) -> Buffer:
     """An empty buffer that takes `Step`s from parallel environments and yields `Transition`s.
@@ -78,14 +109,18 @@ def transition_buffer(
         capacity: Rows over all environments, rounded up to a multiple of `num_envs`.
         num_envs: The size of the environment axis of what you add.
         autoreset: `"next_step"` if the step after an episode's end only resets the environment
-            (Gymnasium's default, envpool, dm_env). `"same_step"` if the step that ends an episode
-            returns the next one's first observation (gymnax, Brax, pgx); then pass
+            (Gymnasium's vector environments, envpool, dm_env). `"same_step"` if the step that ends
+            an episode returns the next one's first observation (gymnax, Brax, pgx); then pass
             `Step.final_obs`, or each truncated step is only bootstrapped from, not drawn.
+            `"manual"` if you call `reset` yourself (plain `gym.make`); then pass what `step`
+            returned as `final_obs`. Gymnasium's `AutoresetMode` works too.
         n_step: How many rewards a transition sums.
         gamma: The discount factor. May be traced.
         frame_stack: How many frames to stack on a new last axis of each leaf of the observation,
             or a dict that gives the number for some leaves by path, such as `{"pixels": 4}`.
         padding: What precedes an episode's first frame: `"zero"`, or that frame (`"repeat"`).
+        keep_final_obs: Keep the observation after a termination too, as its `next_obs`. That takes
+            `final_obs` and a row for each episode, or under `"next_step"` waits for the dummy step.
         sampler: `Uniform()`, `Proportional()` or `RankBased()`.
 
     Example:
@@ -99,15 +134,20 @@ def transition_buffer(
         (11, 12, 0.5)
     """
     _check_sampler(sampler)
-    check_conventions(autoreset, padding)
-    step = _step_spec(example, autoreset)
+    mode = autoreset_mode(autoreset)
+    arguments.choice(padding, "padding", ("zero", "repeat"))
+    step = step_spec(
+        example, mode, arguments.choice(keep_final_obs, "keep_final_obs", (True, False))
+    )
     n_step, gamma = arguments.integer(n_step, "n_step"), arguments.real(gamma, "gamma", high=1)
     stacks = stacks_of(Spec.of(example.obs, "example.obs"), frame_stack)
     needed = n_step + max(k or 1 for k in stacks)
     capacity, num_envs = _rounded(
         capacity, num_envs, 1, needed, "n_step and the frames of one stack"
     )
-    signature = TransitionSignature(step, capacity, num_envs, autoreset, n_step, stacks, padding)
+    signature = TransitionSignature(
+        step, capacity, num_envs, mode, n_step, stacks, padding, keep_final_obs
+    )
     return _join(*Transitions.empty(signature, gamma), signature, sampler)
 
 
@@ -120,6 +160,7 @@ def sequence_buffer(
     period: int = 1,
     episode_end: str | Sequence[str] | None = None,
     within_episode: bool = False,
+    align: Align = "time",
     sampler: Sampler = _UNIFORM,
 ) -> Buffer:
     """An empty buffer that takes steps from parallel environments and yields windows of them.
@@ -137,6 +178,9 @@ def sequence_buffer(
             `"done"`, or several, such as `("terminated", "truncated")`. Batches then have an
             `in_episode` mask.
         within_episode: Draw only the windows that lie inside one episode.
+        align: `"episode"` counts periods from each episode's first step, and cuts windows at its
+            end. Their rest is zeros, where `in_episode` is false. Capacity is then rounded up to
+            a multiple of `num_envs` alone.
         sampler: `Uniform()`, `Proportional()` or `RankBased()`.
 
     Example:
@@ -152,9 +196,20 @@ def sequence_buffer(
     length, period = arguments.integer(length, "length"), arguments.integer(period, "period")
     if arguments.choice(within_episode, "within_episode", (True, False)) and episode_end is None:
         raise ValueError("within_episode needs episode_end, the leaf that marks a last step.")
-    ends = None if episode_end is None else _end_leaves(spec, episode_end)
-    capacity, num_envs = _rounded(capacity, num_envs, period, length, "one window")
-    signature = SequenceSignature(spec, capacity, num_envs, length, period, ends, within_episode)
+    if arguments.choice(align, "align", ("time", "episode")) == "episode" and episode_end is None:
+        raise ValueError("align='episode' needs episode_end, the leaf that marks a last step.")
+    ends = None if episode_end is None else end_leaves(spec, episode_end)
+    stride = period if align == "time" else 1
+    capacity, num_envs = _rounded(capacity, num_envs, stride, length, "one window")
+    if capacity < (enough := ceil_div(length + period - 1, stride) * stride * num_envs):
+        arguments.warn(
+            f"with this length and period, a window can be overwritten before the next is whole, "
+            f"so there may never be one to draw. A capacity of {enough} always holds one (in a "
+            f"sharded buffer, for each shard)."
+        )
+    signature = SequenceSignature(
+        spec, capacity, num_envs, length, period, ends, within_episode, align
+    )
     return _join(*Windows.empty(signature), signature, sampler)
 
 
@@ -168,9 +223,8 @@ def _check_sampler(sampler: Any) -> None:
 
 def _join(table: Table, layout: Layout, signature: Signature, sampler: Sampler) -> Buffer:
     delayed = signature.capacity if isinstance(layout, Lanes) else 0
-    core = Core(
-        table, layout, sampler._selector(layout.num_slots, layout.population, delayed), signature
-    )
+    selector = sampler._selector(layout.num_slots, layout.population, delayed)
+    core = Core(table, layout, selector, jnp.zeros((), jnp.int32), signature)
     # Inside shard_map, a buffer is its device's own from the start, as a loop's carry must be.
     return Buffer(Router((vary(core, manual_axes()),)))
 
@@ -188,49 +242,3 @@ def _rounded(
             f"{purpose} need {needed}. Make it at least {needed * num_envs:,}."
         )
     return arguments.integer(rows * num_envs, "capacity, once rounded up,"), num_envs
-
-
-def _step_spec(example: Any, autoreset: Autoreset) -> Spec:
-    """The example's spec, with flags as bool, and rewards and discounts as floats."""
-    if not isinstance(example, Step):
-        raise TypeError(f"example must be a jaxreplay.Step, got {type(example).__name__}.")
-    step = Spec.of(example).abstract()
-    scalars = {"terminated": jnp.bool_, "truncated": jnp.bool_}
-    if step.discount is not None:
-        scalars["discount"] = jnp.float32
-    for name in scalars:
-        if getattr(getattr(step, name), "shape", None) != ():
-            raise ValueError(
-                f"example.{name} must be a scalar, got {getattr(step, name)}. The example is one "
-                f"step of one environment: try jax.tree.map(lambda x: x[0], step)."
-            )
-    if not isinstance(step.reward, jax.ShapeDtypeStruct):
-        raise TypeError(f"example.reward must be a number or an array, got {step.reward}.")
-    obs = Spec.of(step.obs, "example.obs")
-    if step.final_obs is not None and autoreset == "next_step":
-        raise ValueError(
-            "final_obs is for autoreset='same_step'. Under 'next_step' the final observation "
-            "arrives as the next step's obs, so leave it out."
-        )
-    if step.final_obs is not None and Spec.of(step.final_obs, "example.final_obs") != obs:
-        raise ValueError(
-            f"example.final_obs must match obs: {Spec.of(step.final_obs)} is not {obs}."
-        )
-    wide = step.reward.dtype == jnp.float64
-    return Spec.of(
-        step.replace(
-            reward=jax.ShapeDtypeStruct(step.reward.shape, jnp.float64 if wide else jnp.float32),
-            **{name: jax.ShapeDtypeStruct((), dtype) for name, dtype in scalars.items()},
-        )
-    )
-
-
-def _end_leaves(spec: Spec, episode_end: Any) -> tuple[int, ...]:
-    paths = episode_end if isinstance(episode_end, list | tuple) else [episode_end]
-    found = sorted({i for path in paths for i in spec.find(path, "episode_end")})
-    for leaf in (spec.leaves[i] for i in found):
-        if leaf.shape:
-            raise ValueError(
-                f"episode_end needs scalar flags; {leaf.path!r} has shape {leaf.shape}."
-            )
-    return tuple(found)

@@ -1,7 +1,8 @@
 """Frame stacks, built the same way for replay and for the actor."""
 
+import enum
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -29,14 +30,20 @@ def stacks_of(obs: Spec, frame_stack: FrameStack) -> Stacks:
     return tuple(stacks)
 
 
-def check_conventions(autoreset: Any, padding: Any) -> None:
-    if autoreset not in ("next_step", "same_step"):
+_GYMNASIUM = {"NEXT_STEP": "next_step", "SAME_STEP": "same_step", "DISABLED": "manual"}
+
+
+def autoreset_mode(autoreset: Any) -> Autoreset:
+    """One of our names, from itself or from Gymnasium's `AutoresetMode`."""
+    mode: Any = _GYMNASIUM.get(autoreset.name) if isinstance(autoreset, enum.Enum) else autoreset
+    if not isinstance(mode, str) or mode not in _GYMNASIUM.values():
         raise ValueError(
             f"autoreset must be 'next_step' (the step after an episode's end only resets: "
-            f"Gymnasium's default, envpool, dm_env) or 'same_step' (the step that ends an episode "
-            f"returns the next one's first observation: gymnax, Brax, pgx), got {autoreset!r}."
+            f"Gymnasium's vector environments, envpool, dm_env), 'same_step' (the step that ends "
+            f"an episode returns the next one's first observation: gymnax, Brax, pgx) or 'manual' "
+            f"(you call reset yourself: plain gym.make), got {autoreset!r}."
         )
-    arguments.choice(padding, "padding", ("zero", "repeat"))
+    return cast(Autoreset, mode)
 
 
 class FrameHistory(struct.PyTreeNode):
@@ -58,13 +65,16 @@ class FrameHistory(struct.PyTreeNode):
 
         Args:
             obs: The new observations, `[env, ...]`.
-            done: `terminated | truncated` from the same call.
+            done: `terminated | truncated` from the same call. Under `"manual"`, only `reset`
+                starts an episode.
             mask: False for an environment that did not step.
         """
         frames, done = self._frames(obs), self._flags(done, "done")
         first, ended = done, self._ended
         if self._autoreset == "next_step":
             first, ended = ended, done & ~ended
+        elif self._autoreset == "manual":
+            first = jnp.zeros_like(done)
         shifted = [
             frame if k is None else jnp.concatenate([old[..., 1:], frame[..., None]], -1)
             for frame, old, k in zip(frames, jax.tree.leaves(self.stack), self._stacks, strict=True)
@@ -114,7 +124,8 @@ def frame_history(
         >>> history.stack.tolist()
         [[0, 1, 2]]
     """
-    check_conventions(autoreset, padding)
+    autoreset = autoreset_mode(autoreset)
+    arguments.choice(padding, "padding", ("zero", "repeat"))
     batched = Spec.of(obs, "obs")
     envs = {leaf.shape[:1] for leaf in batched.leaves}
     if len(envs) != 1 or () in envs:

@@ -1,17 +1,29 @@
 """The records that go into and come out of buffers."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NoReturn, Self
 
+import jax
+import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxreplay._src.xla.arrays import align
+from jaxreplay._src.xla.compat import unsplit
+
 PyTree = Any
+
+
+def no_attribute(thing: Any, name: str, hints: Mapping[str, str]) -> AttributeError:
+    """The usual error, with our equivalent of a name from another library."""
+    hint = f" Use {hints[name]}." if name in hints else ""
+    return AttributeError(f"{type(thing).__name__!r} object has no attribute {name!r}.{hint}")
 
 
 class Index(struct.PyTreeNode):
     """Names examples, so that an update for one that has left the buffer is ignored.
 
-    Slice or reshape it with `jax.tree.map`.
+    `index[rows]` picks rows, and `jax.tree.map` reshapes it.
 
     Attributes:
         slot: Where the example lies; -1 in an invalid row.
@@ -22,6 +34,12 @@ class Index(struct.PyTreeNode):
     slot: Array  # int32[batch]
     lap: Array  # uint32[batch]
     pool: Array | None = None  # int32[batch]
+
+    def __getitem__(self, rows: Any) -> Self:
+        return jax.tree.map(lambda x: x[rows], unsplit(self))
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("an Index cannot be iterated over. Use index[i], or jax.lax.scan.")
 
 
 class Batch(struct.PyTreeNode):
@@ -44,6 +62,12 @@ class Batch(struct.PyTreeNode):
     valid: Array  # bool[batch]
     in_episode: Array | None = None  # bool[batch, length]
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            ours = {"experience": "data", "indices": "index", "probabilities": "probability"}
+            raise no_attribute(self, name, {theirs: f"batch.{x}" for theirs, x in ours.items()})
+
 
 class Step(struct.PyTreeNode):
     """One step of the environments: what the policy saw and did, and what `env.step` returned.
@@ -51,13 +75,15 @@ class Step(struct.PyTreeNode):
     Attributes:
         obs: The observation that the policy acted on. Any pytree.
         action: Any pytree.
-        reward: An array.
+        reward: An array, or any pytree of them, such as one for each agent.
         terminated: The episode reached a true end, whose value is 0.
-        truncated: The episode was cut short, by a time limit for instance.
-        final_obs: With `autoreset="same_step"`, the observation that followed the action, before
-            any reset. It is read only where the episode was truncated.
+        truncated: The episode was cut short, by a time limit for instance. None, in the example and
+            in every step, if the environment has no such flag.
+        final_obs: With `autoreset="same_step"` or `"manual"`, the observation that followed the
+            action, before any reset. It is read only where the episode ended.
         extras: Any pytree to get back with the transition.
-        discount: Multiplies gamma for this step: 0 for a lost life, -1 for a change of player.
+        discount: Multiplies gamma for this step: 0 for a lost life, -1 for a change of player. A
+            scalar, or shaped like the reward, so that 0 can end one agent's return.
     """
 
     obs: PyTree
@@ -78,13 +104,39 @@ class Transition(struct.PyTreeNode):
         action: The first step's action.
         reward: The discounted sum of m rewards, where m is `n_step` or what the episode had left.
         discount: `gamma ** m` times those steps' own discounts; 0 after termination.
-        next_obs: The observation m steps on. After termination, the last one acted on.
+        next_obs: The observation m steps on. After termination, the last one acted on, unless the
+            buffer has `keep_final_obs`.
         extras: The first step's extras.
     """
 
     obs: PyTree
     action: PyTree
-    reward: Array
-    discount: Array
+    reward: PyTree
+    discount: PyTree
     next_obs: PyTree
     extras: PyTree
+
+    def target(self, next_value: PyTree) -> PyTree:
+        """`reward + discount * next_value`, with both lined up with `next_value`'s leading axes.
+
+        Example:
+            >>> t = jaxreplay.Transition(None, None, jnp.ones(2), jnp.array([0.5, 0]), None, None)
+            >>> t.target(jnp.full((2, 3), 8.0)).tolist()
+            [[5.0, 5.0, 5.0], [1.0, 1.0, 1.0]]
+        """
+
+        def one(discount: Array, reward: Array, value: Array) -> Array:
+            if jnp.shape(value)[: jnp.ndim(reward)] != jnp.shape(reward):
+                raise ValueError(
+                    f"next_value has shape {jnp.shape(value)}, but must start with the reward's, "
+                    f"{jnp.shape(reward)}. Nothing else is broadcast."
+                )
+            reward, discount, value = map(jnp.asarray, (reward, discount, value))
+            return align(reward, value) + align(discount, value) * value
+
+        def under(discount: Array, rewards: PyTree, values: PyTree) -> PyTree:
+            return jax.tree.map(
+                lambda r, v: jax.tree.map(lambda x: one(discount, r, x), v), rewards, values
+            )
+
+        return jax.tree.map(under, self.discount, self.reward, next_value)

@@ -9,13 +9,18 @@ class Delay(NamedTuple):
     """Links inputs to slots, in a layout whose slots open some time after a write."""
 
     written: Array  # int32[inputs]: the row that each input went to, or NOWHERE
-    covers: Array  # int32[opened, span]: the rows that give each opened slot its priority
+    # The k-th opened slot of a lane takes the largest priority in `recent[k * stride :][:span]`.
+    recent: Array  # int32[rows, lanes]: consecutive rows
+    stride: int
+    span: int
+    depth: Array | None  # like `recent`; if given, a slot's j-th row counts only at depth j or more
 
 
 class Changes(NamedTuple):
     """How a write changed the set of open slots. Closing comes before opening.
 
-    The lists hold distinct slots, padded with NOWHERE.
+    The lists hold distinct slots, padded with NOWHERE. With several lanes, each is a raveled
+    `[n, lanes]`.
     """
 
     closed: Array | None = None  # were open, and their example is gone
@@ -25,7 +30,12 @@ class Changes(NamedTuple):
 
 
 class Population(NamedTuple):
-    """The open slots."""
+    """The open slots. Each lane is a ring of as many slots, which close in the order they opened.
+
+    Only items that are evicted by another rule than age break that order, and they leave no gaps.
+    """
 
     size: Array  # int32[]
-    first: Array | None  # int32[]; if not None, they are the run that starts here and wraps
+    counts: Array  # int32[lanes]
+    first: Array  # int32[lanes]: the place in its lane from which to look for the oldest
+    gaps: bool  # if False, a lane's open slots are the run that starts at `first`

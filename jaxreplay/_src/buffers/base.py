@@ -2,8 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +12,24 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.buffers.core import Core
-from jaxreplay._src.buffers.describe import describe
+from jaxreplay._src.buffers.describe import describe, state_of
 from jaxreplay._src.buffers.routing import Counted, Router
+from jaxreplay._src.buffers.stats import priority_stats
 from jaxreplay._src.buffers.weights import Normalize
 from jaxreplay._src.inputs import arguments
-from jaxreplay._src.inputs.casts import cast
-from jaxreplay._src.records import Batch, Index, PyTree
+from jaxreplay._src.inputs.casts import cast, owned
+from jaxreplay._src.records import Batch, Index, PyTree, no_attribute
 from jaxreplay._src.storage.layout import Ask
-from jaxreplay._src.xla.arrays import take
+from jaxreplay._src.xla.arrays import saturating_sum, take
+from jaxreplay._src.xla.assertions import expect
+
+_OUR_NAMES = {
+    "can_sample": "`buffer.added >= n`, or import jaxreplay.flashbax",
+    "can_add": "`buffer.size + n <= buffer.capacity`",
+    "set_priorities": "update_priorities(batch.index, errors)",
+    "experience": "contents()",
+    "is_full": "`buffer.added >= buffer.capacity`",
+}
 
 
 class Buffer(struct.PyTreeNode):
@@ -36,6 +47,15 @@ class Buffer(struct.PyTreeNode):
         return self._total(lambda core: core.size)
 
     @property
+    def added(self) -> Array:
+        """How many items or steps were passed to `add`, masked or not, up to 2**31 - 1.
+
+        It depends on no data, so under `vmap` a `lax.cond` on `added >= n` stays a real branch.
+        `clear` does not reset it.
+        """
+        return self._total(lambda core: core.added)
+
+    @property
     def capacity(self) -> int:
         """How many items or steps fit."""
         return sum(core.signature.capacity for core in self._router.cores) * self._router.shards
@@ -43,10 +63,37 @@ class Buffer(struct.PyTreeNode):
     @property
     def rejected_priorities(self) -> Array:
         """How many NaN or infinite priorities were ignored. `clear` does not reset it."""
-        return self._total(lambda core: core.selector.rejected)
+        return self._total(lambda core: core.selector.rejected + 0 * core.added)
 
-    def add(self, items: PyTree, *, priority: Any = None, mask: Any = None) -> Self:
-        """Store items or steps, evicting the oldest.
+    @property
+    def gamma(self) -> Array:
+        """A transition buffer's discount factor. A mixture's pools must agree on it."""
+        self._require("gamma", stacked=True)
+        axes = len(self._router.stacked_axes)
+        views = (core.layout.view for core in self._router.cores)
+        gamma, *others = (x.gamma.max(tuple(range(axes, x.gamma.ndim))) for x in views)
+        for other in others:
+            if isinstance(same := (other == gamma).all(), jax.core.Tracer):
+                expect(same, _pools_differ("gamma"))
+            elif not same:
+                raise ValueError(_pools_differ("gamma"))
+            gamma = jnp.where(same, gamma, jnp.nan)
+        return jnp.copy(gamma)
+
+    @property
+    def n_step(self) -> int:
+        """How many rewards a transition buffer sums. A mixture's pools must agree on it."""
+        return self._setting("n_step")
+
+    @property
+    def keep_final_obs(self) -> bool:
+        """Whether a transition buffer keeps the observation after a termination."""
+        return self._setting("keep_final_obs")
+
+    def add(
+        self, items: PyTree, *, priority: Any = None, mask: Any = None, pool: str | None = None
+    ) -> Self:
+        """Store items or steps. A full buffer evicts, by default its oldest.
 
         Args:
             items: Shaped like the example, after the batch axes. Items have none, `[n]` or
@@ -55,17 +102,29 @@ class Buffer(struct.PyTreeNode):
                 is NaN or infinite, an example gets the sampler's default.
             mask: A scalar or one for each row. Where false, the item is not stored, or the
                 environment did not step.
+            pool: Required by a mixture.
         """
-        return self._add(items, priority, mask, 0)
+        position = self._router.position(pool)
+        items, shape = self._require("add")[position].items(items, self._router.shards)
+        if priority is not None:
+            priority = arguments.per_row(priority, "priority", shape, np.float32)
+        if mask is not None:
+            mask = arguments.per_row(mask, "mask", shape, bool)
+        self._router.check_split(shape, "what you add")
+        axis = len(shape) - 1
+        return self._with(
+            self._router.write(Core.add, items, priority, mask, axis=axis, pool=position)
+        )
 
     def sample(
         self,
-        key: Array,
+        key: chex.PRNGKey,
         batch_size: int,
         *,
-        beta: Any = 1.0,
+        beta: chex.Numeric = 1.0,
         normalize: Normalize = "batch",
-        gamma: Any = None,
+        gamma: chex.Numeric | None = None,
+        n_step: chex.Numeric | None = None,
     ) -> Batch:
         """Draw a batch. Prioritized batches are stratified, and any slice of one is unbiased.
 
@@ -76,17 +135,22 @@ class Buffer(struct.PyTreeNode):
             normalize: Divide the weights by the largest in the `"batch"`, by the largest possible
                 in the `"buffer"`, or by nothing (None).
             gamma: For transitions, replaces the buffer's gamma in this call. May be traced.
+            n_step: Likewise, from 1 to the buffer's own.
         """
         self._require("sample" if gamma is None else "gamma")
+        steps = None
+        if n_step is not None:
+            most = min(signature.n_step for signature in self._require("n_step"))
+            steps = arguments.step_count(n_step, "n_step", most)
         return self._router.sample(
             arguments.random_key(key),
             _batch_size(batch_size),
-            Ask(None if gamma is None else arguments.real(gamma, "gamma", high=1)),
+            Ask(None if gamma is None else arguments.real(gamma, "gamma", high=1), steps),
             arguments.real(beta, "beta"),
             arguments.choice(normalize, "normalize", ("batch", "buffer", None)),
         )
 
-    def update_priorities(self, index: Index, priorities: Any) -> Self:
+    def update_priorities(self, index: Index, priorities: Any, *, mask: Any = None) -> Self:
         """Set the priorities of the examples that `index` names. Does nothing under `Uniform`.
 
         Examples that have left the buffer, and invalid rows, are ignored. If an example is named
@@ -96,8 +160,9 @@ class Buffer(struct.PyTreeNode):
         Args:
             index: From a `Batch`, sliced or reshaped at will.
             priorities: Signed errors, in the shape of `index.slot`.
+            mask: A scalar or one for each row. Rows where it is false are left alone.
         """
-        self._check_index(index)
+        checked = self._index(index)
         priorities = cast(priorities, np.dtype(np.float32), "priorities", may_overflow=True)
         if priorities.shape != np.shape(index.slot):
             raise ValueError(
@@ -105,27 +170,27 @@ class Buffer(struct.PyTreeNode):
                 f"got {priorities.shape}. Nothing is broadcast: squeeze or reduce any other axes, "
                 f"and pass the errors before averaging over the batch."
             )
+        if mask is not None:
+            mask = arguments.per_row(mask, "mask", priorities.shape, bool)
         return self._with(
-            self._router.update_at(Core.update_priorities, index, priorities, drawn=index)
+            self._router.update_at(Core.update_priorities, checked, priorities, mask, drawn=index)
         )
 
     def get(self, index: Index) -> Batch:
         """The examples that `index` names, with weight 1; invalid where they have left."""
-        self._check_index(index)
-        return self._router.read_at(Core.get, index)
+        return self._router.read_at(Core.get, self._index(index))
 
     def priorities(self, index: Index) -> Array:
         """Magnitudes before epsilon and alpha: 0 where the example has left, 1 under `Uniform`."""
-        self._check_index(index)
-        return self._router.read_at(Core.priorities, index)
+        return self._router.read_at(Core.priorities, self._index(index))
 
     def age(self, index: Index) -> Array:
         """How many items, or rows of its environment, were stored after each example's first.
 
-        It is -1 where the example has left.
+        It is -1 where the example has left. Under another eviction than the oldest's, it counts
+        the later items whether or not they were kept.
         """
-        self._check_index(index)
-        return self._router.read_at(Core.age, index)
+        return self._router.read_at(Core.age, self._index(index))
 
     def index_of(self, slots: Any, *, pool: str | None = None) -> Index:
         """The index of whatever `slots` hold now; invalid where nothing can be drawn.
@@ -138,19 +203,85 @@ class Buffer(struct.PyTreeNode):
         slots = jnp.asarray(slots)
         pools = None if pool is None else jnp.full_like(slots, position)
         index = Index(slots, jnp.zeros_like(slots, jnp.uint32), pools)
-        self._check_index(index)
-        return self._router.read_at(Core.index_of, index)
+        return self._router.read_at(Core.index_of, self._index(index))
+
+    def steps_left(self, index: Index) -> Array:
+        """For transitions, how many later observations of the same episode are stored.
+
+        The one after a termination counts only with `keep_final_obs`. It is 0 where the example
+        has left.
+        """
+        return self._router.read_at(Core.steps_left, self._index(index, "steps_left"))
+
+    def ahead(self, index: Index, offset: Any) -> Batch:
+        """For transitions, the `Step` that came `offset` steps later in the same episode.
+
+        Rows are valid from offset 0 to `steps_left`. The observation is stacked as in a
+        `Transition`, and where only it exists, the rest is zeros. The batch's index and
+        probability are those of the later step's own transition, if that can be drawn.
+
+        Args:
+            index: From a `Batch`.
+            offset: A scalar, or integers with the index's shape and any further axes.
+
+        Example:
+            >>> steps = jaxreplay.Step(jnp.arange(5), *jnp.zeros((4, 5), bool))
+            >>> buffer = jaxreplay.transition_buffer(
+            ...     jax.tree.map(lambda x: x[0], steps), 8, num_envs=1, autoreset="next_step")
+            >>> buffer = buffer.add(jax.tree.map(lambda x: x[:, None], steps))
+            >>> index = buffer.index_of(jnp.array([0, 3]))
+            >>> buffer.steps_left(index).tolist(), buffer.ahead(index, 1).data.obs.tolist()
+            ([4, 1], [1, 4])
+        """
+        index, offset = self._index(index, "ahead"), cast(offset, np.dtype(np.int32), "offset")
+        shape = np.shape(index.slot)
+        if offset.ndim and offset.shape[: len(shape)] != shape:
+            raise ValueError(
+                f"offset has shape {offset.shape}, but must be a scalar or start with the index's "
+                f"shape, {shape}. For the same offsets in every row, use jnp.broadcast_to."
+            )
+        return self._router.read_at(Core.ahead, index, offset)
+
+    def episode_starts(self, index: Index) -> Array:
+        """For windows, `[batch, length]` flags that are true at each first step of an episode.
+
+        A recurrent learner resets its state there. They also show the cuts of `end_episodes`.
+        """
+        return self._router.read_at(Core.episode_starts, self._index(index, "episode_starts"))
+
+    def contents(self) -> tuple[PyTree, Array]:
+        """Everything held, oldest first, in the form that `add` takes, and a mask of what is real.
+
+        The axes are `[capacity]` for items, and `[time, env]` for steps.
+
+        Example:
+            >>> items, mask = jaxreplay.item_buffer(0, 3).add(jnp.array([7, 8])).contents()
+            >>> items.tolist(), mask.tolist()
+            ([7, 8, 0], [True, True, False])
+        """
+        (signature,) = self._require("contents")
+        return self._router.read(Core.contents, axis=signature.BATCH_AXES - 1)
+
+    def stats(self) -> dict[str, Array]:
+        """Scalars to log. It takes a pass over the buffer.
+
+        They are `size`, `added`, `rejected_priorities`, `mean_priority`, `max_priority` and
+        `effective_size`: 1 over the sum of the squared probabilities.
+        """
+        self._require("stats")
+        counts = {name: getattr(self, name) for name in ("size", "added", "rejected_priorities")}
+        return counts | priority_stats(self._router)
 
     def top(self, k: int) -> Batch:
         """The `k` examples of highest priority, in order, with weight 1; invalid beyond `size`."""
         self._require("top")
-        index = self._router.read(Counted(Core.top, k := arguments.integer(k, "k")))
+        index = self._router.read(Counted(Core.top, k := self._count(k, "k")))
         if index.slot.size > k:  # the best of each pool
             best = lax.top_k(jnp.where(index.slot >= 0, self.priorities(index), -1), k)[1]
             index = jax.tree.map(lambda x: take(x, best), index)
         return self.get(index)
 
-    def epoch(self, key: Array, batch_size: int) -> Index:
+    def epoch(self, key: chex.PRNGKey, batch_size: int) -> Index:
         """Every example once, in random order, cut into minibatches for `get`.
 
         Returns:
@@ -172,14 +303,20 @@ class Buffer(struct.PyTreeNode):
         self._require("with_alpha")
         return self._with(self._router.write(Core.with_alpha, arguments.real(alpha, "alpha")))
 
-    def clear(self, *, where: Any = True) -> Self:
-        """Empty the buffer, and reset the default priority, if `where`, which may be traced."""
-        return self._clear(where, None)
+    def clear(self, *, where: Any = True, pool: str | None = None) -> Self:
+        """Empty the buffer, and reset the default priority, if `where`, which may be traced.
+
+        In a mixture, that is the named `pool`, or all of them.
+        """
+        self._require("clear")
+        where = arguments.per_row(where, "where", (), bool)
+        position = None if pool is None else self._router.position(pool)
+        return self._with(self._router.write(Core.clear, where, pool=position))
 
     def peek(self, n: int) -> Batch:
         """An item buffer's `n` oldest, in order, with weight 1; invalid beyond `size`."""
         self._require("peek")
-        return self.get(self._router.read(Counted(Core.oldest, arguments.integer(n, "n"))))
+        return self.get(self._router.read(Counted(Core.oldest, self._count(n, "n"))))
 
     def pop(self, n: int) -> tuple[Self, Batch]:
         """The buffer without its `n` oldest items, and those items as `peek` gives them."""
@@ -198,53 +335,63 @@ class Buffer(struct.PyTreeNode):
         ending = signature.ending(where, final_obs, self._router.shards)
         return self._with(self._router.write(Core.end_episodes, *ending, axis=0))
 
-    def update_steps(self, index: Index, steps: PyTree) -> Self:
-        """Overwrite sampled steps of a sequence buffer, such as refreshed recurrent states.
+    def update_data(self, index: Index, values: PyTree, *, mask: Any = None) -> Self:
+        """Overwrite some leaves of stored examples, such as rewards or recurrent states.
 
-        Windows that have left the buffer are ignored. Where windows overlap, the last row wins.
-        Episode ends stay as they were added.
+        Examples that have left the buffer are ignored. Where rows overlap, the last wins. Episode
+        ends stay as they were added.
 
         Args:
             index: From a `Batch`.
-            steps: `[batch, length, ...]` values for some of the example's leaves, at the same
-                paths. Leave the others out, or set them to None.
+            values: Some of the example's leaves, at the same paths, after the index's axes and,
+                for windows, `length`. For transitions, a dict with some of `action`, `reward` and
+                `extras`, of the first step alone: the reward is not the n-step sum.
+            mask: For each row, or each step of a window. Where false, nothing is written.
+
+        Example:
+            >>> buffer = jaxreplay.item_buffer({"x": 0, "y": 0}, 4).add({"x": 1, "y": 2})
+            >>> buffer = buffer.update_data(buffer.peek(1).index, {"y": jnp.array([9])})
+            >>> buffer.peek(1).data["y"].tolist()
+            [9]
         """
-        self._check_index(index)
-        for signature in self._require("update_steps"):
-            values = signature.values(steps, np.shape(index.slot), "steps")
-        return self._with(self._router.write_at(Core.update_data, index, values))
+        return self._update_data(self._index(index), values, mask, "values")
+
+    def update_steps(self, index: Index, steps: PyTree, *, mask: Any = None) -> Self:
+        """`update_data`, for a sequence buffer."""
+        return self._update_data(self._index(index, "update_steps"), steps, mask, "steps")
 
     def __repr__(self) -> str:
-        return describe(self._router)
+        return f"{describe(self._router)[:-1]}{state_of(self._router, lambda: self.size)})"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            raise no_attribute(self, name, _OUR_NAMES)
+
+    def _update_data(self, index: Index, values: PyTree, mask: Any, name: str) -> Self:
+        for signature in self._require("update_data"):  # every pool must be able to take them
+            checked = signature.values(values, mask, np.shape(index.slot), name)
+        return self._with(self._router.write_at(Core.update_data, index, *checked))
+
+    def _setting(self, name: str) -> Any:
+        value, *others = (getattr(x, name) for x in self._require(name, stacked=True))
+        if any(other != value for other in others):
+            raise ValueError(_pools_differ(name))
+        return value
+
+    def _count(self, value: Any, name: str) -> int:
+        return arguments.integer(value, name, high=max(self.capacity, arguments.MAX_BATCH_SIZE))
 
     def _with(self, router: Router) -> Self:
         return self.replace(_router=router)
 
     def _total(self, read: Callable[[Core], Any]) -> Array:
         """A count, summed over pools and shards, in an array that outlives a donated buffer."""
-        axes = len(self._router.stacked_axes)
-        counts = (jnp.zeros_like(core.size) + read(core) for core in self._router.cores)
-        return functools.reduce(jnp.add, (x.sum(range(axes, x.ndim), jnp.int32) for x in counts))
+        return _sum([read(core) for core in self._router.cores], len(self._router.stacked_axes))
 
-    def _add(self, items: PyTree, priority: Any, mask: Any, pool: int) -> Self:
-        items, shape = self._require("add")[pool].items(items, self._router.shards)
-        if priority is not None:
-            priority = arguments.per_row(priority, "priority", shape, np.float32)
-        if mask is not None:
-            mask = arguments.per_row(mask, "mask", shape, bool)
-        self._router.check_split(shape, "what you add")
-        return self._with(
-            self._router.write(Core.add, items, priority, mask, axis=len(shape) - 1, pool=pool)
-        )
-
-    def _clear(self, where: Any, pool: int | None) -> Self:
-        self._require("clear")
-        where = arguments.per_row(where, "where", (), bool)
-        return self._with(self._router.write(Core.clear, where, pool=pool))
-
-    def _require(self, operation: str) -> list[Any]:
+    def _require(self, operation: str, stacked: bool = False) -> list[Any]:
         """The cores' signatures, or an error if this buffer cannot do the `operation`."""
-        if axes := self._router.stacked_axes:
+        if (axes := self._router.stacked_axes) and not stacked:
             raise ValueError(
                 f"this is a stack of buffers with leading axes {axes}. Call its "
                 f"operations under jax.vmap, as in jax.vmap(jaxreplay.add)(buffers, items)."
@@ -255,21 +402,34 @@ class Buffer(struct.PyTreeNode):
             core.signature.require(operation)
         return [core.signature for core in self._router.cores]
 
-    def _check_index(self, index: Index) -> None:
-        self._require("get")
+    def _index(self, index: Index, operation: str = "get") -> Index:
+        self._require(operation)
         if not isinstance(index, Index):
             raise TypeError(
                 f"index must be a batch's `index`, got {type(index).__name__}. Pass batch.index "
                 f"itself, as the first argument after the buffer. To pick rows, use "
-                f"jax.tree.map(lambda x: x[rows], batch.index)."
+                f"batch.index[rows], and to name slots, buffer.index_of(slots)."
             )
         if (index.pool is not None) != bool(self._router.names):
             came = "a single buffer" if self._router.names else "a mixture"
             raise ValueError(f"index comes from {came}. Give it to the buffer that drew it.")
         self._router.check_split(np.shape(index.slot), "index")
+        return jax.tree.map(owned, index)
 
 
 B = TypeVar("B", bound=Buffer)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _sum(counts: list[Array], stacked_axes: int) -> Array:
+    if len(counts) == 1 and counts[0].ndim == stacked_axes:
+        return jnp.copy(counts[0])
+    stacked = jnp.stack(counts, -1)
+    return saturating_sum(stacked, range(stacked_axes, stacked.ndim))
+
+
+def _pools_differ(name: str) -> str:
+    return f"the pools differ in {name}. Use mixture.pools[name].{name}."
 
 
 def _batch_size(value: Any) -> int:
@@ -286,25 +446,27 @@ def add(
 ) -> B:
     """`buffer.add`, for `jax.jit(jaxreplay.add, donate_argnums=0)` and `jax.vmap`."""
     _check_buffer(buffer)
-    to_pool: dict[str, Any] = {} if pool is None else {"pool": pool}
-    return buffer.add(items, priority=priority, mask=mask, **to_pool)
+    return buffer.add(items, priority=priority, mask=mask, pool=pool)
 
 
 def sample(
     buffer: Buffer,
-    key: Array,
+    key: chex.PRNGKey,
     batch_size: int,
     *,
-    beta: Any = 1.0,
+    beta: chex.Numeric = 1.0,
     normalize: Normalize = "batch",
-    gamma: Any = None,
+    gamma: chex.Numeric | None = None,
+    n_step: chex.Numeric | None = None,
 ) -> Batch:
     """`buffer.sample`, for `jax.jit(jaxreplay.sample, static_argnames="batch_size")`."""
     _check_buffer(buffer)
-    return buffer.sample(key, batch_size, beta=beta, normalize=normalize, gamma=gamma)
+    return buffer.sample(
+        key, batch_size, beta=beta, normalize=normalize, gamma=gamma, n_step=n_step
+    )
 
 
-def update_priorities(buffer: B, index: Index, priorities: Any) -> B:
+def update_priorities(buffer: B, index: Index, priorities: Any, *, mask: Any = None) -> B:
     """`buffer.update_priorities`, for `jax.jit(..., donate_argnums=0)` and `jax.vmap`."""
     _check_buffer(buffer)
-    return buffer.update_priorities(index, priorities)
+    return buffer.update_priorities(index, priorities, mask=mask)

@@ -1,5 +1,6 @@
 """What each operation means, for one table, one layout and one selector."""
 
+import math
 from typing import Any, Self
 
 import jax
@@ -14,7 +15,16 @@ from jaxreplay._src.slots import Changes
 from jaxreplay._src.storage.layout import Ask, Placement
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.noise import Noise
-from jaxreplay._src.xla.arrays import NOWHERE, align, count, iota, last_of_each, only
+from jaxreplay._src.xla.arrays import (
+    NOWHERE,
+    align,
+    count,
+    iota,
+    last_of_each,
+    only,
+    saturating_add,
+    saturating_sum,
+)
 from jaxreplay._src.xla.ordering import after
 
 ASTRAY = -(2**31)  # in place of a slot that belongs to another shard
@@ -28,12 +38,17 @@ class Draw(struct.PyTreeNode):
     ratio: Array  # what the weight corrects for: the probability over that of a uniform draw
 
 
+def _unflattened(tree: PyTree, shape: tuple[int, ...]) -> PyTree:
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), tree)
+
+
 class Core(struct.PyTreeNode):
     """Arguments are already checked, and an index is this core's own. It may have any shape."""
 
     table: Table
     layout: Any  # a Layout, of the class that the signature implies
     selector: Selector
+    added: Array  # int32[]. It must depend on no data, to stay unbatched under vmap.
     signature: Signature = struct.field(pytree_node=False)
     axis_name: str | None = struct.field(pytree_node=False, default=None)  # of the shards
 
@@ -43,34 +58,38 @@ class Core(struct.PyTreeNode):
         shape = self.signature.spec.batch_axes(items)
         if 0 in shape:
             return self
-        new, offered = self._admit(
-            priority, jnp.broadcast_to(True if mask is None else mask, shape)
-        )
-        return new._adopt(self.layout.place(items, shape, mask), offered)
+        new, offered = self.admit(priority, jnp.broadcast_to(True if mask is None else mask, shape))
+        new = new.replace(added=saturating_add(self.added, math.prod(shape)))
+        return new.adopt(self.layout.place(items, shape, mask, offered), offered)
 
     def end_episodes(self, where: Array, final_obs: PyTree) -> Self:
-        new, offered = self._admit(None, jnp.ones(1, bool))
-        return new._adopt(self.layout.end_episodes(where, final_obs), offered)
+        new, offered = self.admit(None, jnp.ones(1, bool))
+        return new.adopt(self.layout.end_episodes(where, final_obs), offered)
 
-    def _admit(self, priority: Array | None, wanted: Array) -> tuple[Self, Any]:
+    def admit(self, priority: Array | None, wanted: Array) -> tuple[Self, Any]:
         selector, offered = self.selector.admit(priority, wanted, self.size, self.axis_name)
         return self.replace(selector=selector), offered
 
-    def _adopt(self, placed: Placement, offered: Any) -> Self:
+    def adopt(self, placed: Placement, offered: Any) -> Self:
         table = self.table if placed.rows is None else self.table.write(placed.rows, placed.data)
         selector = self.selector.follow(placed.changes, offered)
         return self.replace(table=table, layout=placed.layout, selector=selector)
 
-    def update_priorities(self, index: Index, priorities: Array) -> Self:
+    def update_priorities(self, index: Index, priorities: Array, mask: Array | None) -> Self:
         if priorities.size == 0:
             return self
+        if mask is not None:
+            index = index.replace(slot=jnp.where(mask, index.slot, -1))
         slots, lost = self._open_slots(index).ravel(), count(index.slot == ASTRAY)
-        return self.replace(selector=self.selector.update(slots, priorities.ravel(), lost))
+        selector = self.selector.update(slots, priorities.ravel(), lost)
+        layout = self.layout.reprioritized(slots, selector.priorities)
+        return self.replace(layout=layout, selector=selector)
 
-    def update_data(self, index: Index, values: dict[str, Array]) -> Self:
-        slots = self._open_slots(index).ravel()
-        rows = self.layout.rows(slots)
-        rows = last_of_each(only(align(slots != NOWHERE, rows), rows).ravel())
+    def update_data(self, index: Index, values: dict[str, Array], mask: Array | None) -> Self:
+        if index.slot.size == 0:
+            return self
+        rows = self.layout.rows(self._open_slots(index).ravel()).reshape(*index.slot.shape, -1)
+        rows = last_of_each((rows if mask is None else only(align(mask, rows), rows)).ravel())
         data = self.table.spec.unflatten(values.get(x.path) for x in self.table.spec.leaves)
         return self.replace(table=self.table.write(rows, data))
 
@@ -136,12 +155,36 @@ class Core(struct.PyTreeNode):
         priorities = jnp.where(slots != NOWHERE, self.selector.priorities(slots), 0)
         return priorities.reshape(index.slot.shape)
 
+    def contents(self) -> tuple[PyTree, Array]:
+        return self.layout.contents(self.table)
+
+    def steps_left(self, index: Index) -> Array:
+        slots = self._open_slots(index)
+        return jnp.where(slots != NOWHERE, self.layout.steps_left(*self.layout.locate(slots)), 0)
+
+    def ahead(self, index: Index, offset: Array) -> Batch:
+        offset = jnp.broadcast_to(offset, offset.shape or index.slot.shape)
+        lanes, left = self.layout, align(self.steps_left(index), offset)
+        slots = align(self._open_slots(index), offset)
+        valid = (slots != NOWHERE) & (offset >= 0) & (offset <= left)
+        env, at = lanes.locate(jnp.where(valid, slots, 0))
+        at = lanes.ring.wrap(at + jnp.where(valid, offset, 0))
+        steps = lanes.view.step(lanes, self.table, env.ravel(), at.ravel(), valid.ravel())
+        later = self.get(self._name(lanes.row(env, at), valid))
+        steps = _unflattened(steps, valid.shape)
+        return later.replace(data=steps, weight=valid.astype(jnp.float32), valid=valid)
+
+    def episode_starts(self, index: Index) -> Array:
+        slots = self._open_slots(index).ravel()
+        starts = self.layout.view.episode_starts(self.layout, *self.layout.locate(slots))
+        return _unflattened((slots != NOWHERE)[:, None] & starts, index.slot.shape)
+
     def get(self, index: Index) -> Batch:
         slots = self._open_slots(index).ravel()
         valid = slots != NOWHERE
         ratio = jnp.where(valid, self.selector.ratio(slots, self.layout.population), 0)
         flat = self.batch(self._draw(self._name(slots, valid), ratio), Ask())
-        return jax.tree.map(lambda x: x.reshape(index.slot.shape + x.shape[1:]), flat)
+        return _unflattened(flat, index.slot.shape)
 
     def batch(self, draw: Draw, ask: Ask) -> Batch:
         """The examples of a flat draw, with weight 1."""
@@ -180,11 +223,13 @@ class Core(struct.PyTreeNode):
 
     def export(self) -> dict[str, dict[str, Array]]:
         is_open = self.layout.is_open(iota(self.layout.num_slots))
-        return {"storage": self.layout.export(), "sampler": self.selector.export(is_open)}
+        storage = self.layout.export() | {"added": self.added}
+        return {"storage": storage, "sampler": self.selector.export(is_open)}
 
     def restore(self, state: dict[str, dict[str, Array]]) -> Self:
         """A core without a table, from the exported `state`. Reads no array of `self`."""
         layout = self.layout.restore(state["storage"])
         is_open = layout.is_open(iota(layout.num_slots))
         selector = self.selector.restore(state["sampler"], is_open, layout.population)
-        return self.replace(table=None, layout=layout, selector=selector)
+        added = state["storage"].get("added", saturating_sum(layout.ring.written.ravel(), [0]))
+        return self.replace(table=None, layout=layout, selector=selector, added=added)

@@ -1,7 +1,11 @@
 """Says what a buffer is, to people."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
+
+import jax
+from jax import Array
 
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.routing import Router
@@ -26,3 +30,22 @@ def describe(router: Router) -> str:
         return f"Mixture({{{', '.join(f'{name!r}: {one(core)}' for name, core in pools)}}})"
     (core,) = router.cores
     return one(core) if core.axis_name is None else f"Sharded({router.shards} times {one(core)})"
+
+
+def state_of(router: Router, size: Callable[[], Array]) -> str:
+    """The size, bytes and devices of a buffer that has real arrays."""
+    leaves = jax.tree.leaves(router)
+    if (
+        not all(isinstance(x, Array) and not isinstance(x, jax.core.Tracer) for x in leaves)
+        or not leaves
+    ):
+        return ""
+    if any(x.is_deleted() for x in leaves):
+        return ", deleted because it was donated: use the buffer that the call returned"
+    devices = sorted(map(str, leaves[0].devices()))
+    where = devices[0] if len(devices) == 1 else f"{len(devices)} devices"
+    memory = f", {sum(x.nbytes for x in leaves):,} bytes on {where}"
+    if not leaves[0].is_fully_addressable:  # the sum would wait for the other processes
+        return memory
+    with jax.ensure_compile_time_eval():
+        return f", size={size().tolist()}{memory}"

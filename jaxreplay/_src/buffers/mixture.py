@@ -14,14 +14,15 @@ from jaxreplay._src.buffers.pools import Pools
 from jaxreplay._src.buffers.routing import Router
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.inputs.spec import Spec
-from jaxreplay._src.records import Index, PyTree
+from jaxreplay._src.records import Index
 from jaxreplay._src.xla.assertions import expect
 
 
 class Mixture(Buffer):
     """Named pools that are sampled as one buffer. Make one with `mixture`.
 
-    `size`, `capacity` and `rejected_priorities` are sums over the pools.
+    `size`, `added`, `capacity` and `rejected_priorities` are sums over the pools. `add` and
+    `index_of` require `pool`.
     """
 
     _router: Pools
@@ -38,16 +39,6 @@ class Mixture(Buffer):
             name: Buffer(Router((core,)))
             for name, core in zip(self.names, self._router.cores, strict=True)
         }
-
-    def add(
-        self, items: PyTree, *, priority: Any = None, mask: Any = None, pool: str | None = None
-    ) -> Self:
-        """`Buffer.add` on the named pool, which is required."""
-        return self._add(items, priority, mask, self._router.position(pool))
-
-    def clear(self, *, where: Any = True, pool: str | None = None) -> Self:
-        """`Buffer.clear` on the named pool, or on all of them."""
-        return self._clear(where, None if pool is None else self._router.position(pool))
 
     def with_shares(self, shares: Mapping[str, Any]) -> Self:
         """The same pools under other shares, which may be traced."""

@@ -32,6 +32,7 @@ class Pools(Router):
     REFUSALS: ClassVar[Mapping[str, str]] = {
         "peek": _one_pool_only("peek and pop"),
         "end_episodes": _one_pool_only("end_episodes"),
+        "contents": "a mixture has no contents of its own. Use mixture.pools[name].contents().",
     }
 
     @property

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +13,14 @@ from flax import struct
 from jax import Array
 
 from jaxreplay._src.buffers import reads
+from jaxreplay._src.buffers.copies import count_copy
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.epochs import shuffled
 from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.storage.layout import Ask
 from jaxreplay._src.xla.arrays import select
+from jaxreplay._src.xla.compat import unsplit
 
 Op = Callable[..., Any]  # a hashable function of a core and pytrees of arrays
 
@@ -90,7 +93,9 @@ class Router(struct.PyTreeNode):
                     waits = self._changes(Core.after, i, core, None, (read.result,), read.axis)
                     core = core.replace(**waits)
                 changes = _changes(self.replace(cores=()), op, i, core, index, args, axis)
-                cores[i] = core.replace(**changes) if changes else cores[i]
+                if changes:
+                    cores[i] = core.replace(**changes)
+                    count_copy(core, cores[i], changes)
         return self.replace(cores=tuple(cores))
 
     def _changes(
@@ -100,6 +105,7 @@ class Router(struct.PyTreeNode):
 
         def change(core: Core, index: Index | None, *args: PyTree) -> dict[str, Any]:
             new = op(core, *self._own(i, core, index), *args)
+            chex.assert_trees_all_equal_shapes_and_dtypes(core, new)
             names = [
                 x.name for x in dataclasses.fields(core) if x.metadata.get("pytree_node", True)
             ]
@@ -163,11 +169,11 @@ class Router(struct.PyTreeNode):
     @property
     def stacked_axes(self) -> tuple[int, ...]:
         """The leading axes that a vmap has given the leaves."""
-        return self.cores[0].size.shape
+        return self.cores[0].added.shape
 
     def run(self, function: Op, core: Core, *args: PyTree, axis: int | None, joined: bool) -> Any:
         """`function(core, *args)`. Shards' results are `joined` along `axis`, or else stacked."""
-        return function(core, *args)
+        return function(core, *unsplit(args))
 
     def to_core(self, i: int, core: Core, index: Index) -> Index:
         """The buffer's `index` as the core's own, with other cores' rows invalid."""

@@ -167,12 +167,16 @@ def sharded(
             raise ValueError(f"num_envs={num_envs} must divide among {shards} shards.")
         options["num_envs"] = num_envs // shards
 
-    def allocate() -> Core:
-        shard = constructor(example, capacity, **options)
+    def one(key: Any) -> Core:
+        shard = constructor(example, capacity, **options, **({} if key is None else {"key": key}))
         if not isinstance(shard, Buffer) or type(shard._router) is not Router:
             raise TypeError(f"only single buffers can be sharded, got {type(shard).__name__}.")
-        core = shard._router.cores[0].replace(axis_name=name)
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, (shards, *x.shape)), core)
+        return shard._router.cores[0].replace(axis_name=name)
 
+    def allocate() -> Core:
+        keys = None if key is None else jax.random.split(arguments.random_key(key), shards)
+        return jax.vmap(one, axis_size=shards)(keys)
+
+    key = options.pop("key", None)
     core = jax.jit(allocate, out_shardings=NamedSharding(mesh, P(name)))()
     return Buffer(Shards((core,), mesh, name))

@@ -2,6 +2,9 @@
 
 import math
 import operator
+import sys
+import warnings
+from types import FrameType
 from typing import Any
 
 import jax
@@ -11,6 +14,7 @@ from jax import Array
 
 from jaxreplay._src.inputs.casts import DType, as_array, cast, owned
 from jaxreplay._src.xla.arrays import is_key
+from jaxreplay._src.xla.assertions import expect
 
 MAX_CAPACITY = 2**30  # leaves int32 room for a cursor plus a write, and for NOWHERE
 MAX_BATCH_SIZE = 2**20  # the edges of strata are float32
@@ -47,6 +51,24 @@ def real(value: Any, name: str, high: float = math.inf) -> Array:
             bounds = "finite and at least 0" if high == math.inf else f"from 0 to {high:g}"
             raise ValueError(f"{name} must be {bounds}, got {value}.")
     return jnp.array(owned(array), jnp.float32)
+
+
+def step_count(value: Any, name: str, high: int) -> Array:
+    """An int32 scalar from 1 to `high`. A traced one is clipped, and fails under `checkify`."""
+    if not isinstance(value, jax.core.Tracer):
+        return jnp.int32(integer(value, name, high=high))
+    count = per_row(value, name, (), np.int32)
+    expect((count >= 1) & (count <= high), f"{name} must be from 1 to {high}")
+    return jnp.clip(count, 1, high)
+
+
+def warn(message: str) -> None:
+    """A warning that points at the user's own line."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("jaxreplay", "jax"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def choice(value: Any, name: str, options: tuple[Any, ...]) -> Any:

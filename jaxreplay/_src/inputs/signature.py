@@ -5,13 +5,17 @@ from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxreplay._src.inputs.arguments import per_row
-from jaxreplay._src.inputs.spec import Shape, Spec, label, named_leaves
+from jaxreplay._src.inputs.casts import as_array
+from jaxreplay._src.inputs.spec import Leaf, Shape, Spec, label, named_leaves
 from jaxreplay._src.records import PyTree, Step
 
-Autoreset = Literal["next_step", "same_step"]
+Autoreset = Literal["next_step", "same_step", "manual"]
+Evict = Literal["oldest", "reservoir", "lowest_priority"]
+Align = Literal["time", "episode"]
 Padding = Literal["zero", "repeat"]
 Stacks = tuple[int | None, ...]  # for each leaf of the observation, its frames; None: not stacked
 
@@ -24,10 +28,41 @@ class Signature:
     capacity: int
 
     STORAGE: ClassVar[str]
+    BATCH_AXES: ClassVar[int] = 1  # of what `contents` gives
 
     def items(self, items: PyTree, shards: int) -> tuple[PyTree, Shape]:
         """What `add` was given, in the example's dtypes, and its batch axes."""
         raise NotImplementedError
+
+    def values(self, values: PyTree, mask: Any, shape: Shape, name: str) -> tuple[Any, Any]:
+        """The arguments of `update_data` for an index of `shape`, with `values` by their paths."""
+        known, found, axes = self._writable, {}, self._value_axes(shape)
+        named = named_leaves(values)
+        if not all(path in known for path, _ in named):  # lists may stand for arrays
+            named = named_leaves(values, lambda x: isinstance(x, list))
+        for path, value in named:
+            where = label(name, path)
+            if path not in known:
+                raise ValueError(
+                    f"{where} is not among the leaves that can be written, {list(known)}."
+                )
+            one = Spec(jax.tree.structure(0), (known[path]._replace(path=""),))
+            found[path], came = one.conform(value, where)
+            if came != axes:
+                wanted = "the index's shape" if axes == shape else "[batch, length]"
+                raise ValueError(f"{where} has leading axes {came}, expected {wanted} {axes}.")
+        if mask is not None:
+            mask = per_row(
+                mask, "mask", shape if as_array(mask, "mask").shape == shape else axes, bool
+            )
+        return found, mask
+
+    @property
+    def _writable(self) -> dict[str, Leaf]:
+        return {leaf.path: leaf for leaf in self.spec.leaves}
+
+    def _value_axes(self, shape: Shape) -> Shape:
+        return shape
 
     def require(self, operation: str) -> None:
         """Refuse an operation that only other kinds of buffer have."""
@@ -38,7 +73,17 @@ class Signature:
 
 @dataclasses.dataclass(frozen=True)
 class ItemSignature(Signature):
+    evict: Evict = "oldest"
+
     STORAGE = "items"
+
+    def require(self, operation: str) -> None:
+        if operation == "peek" and self.evict != "oldest":
+            raise TypeError(
+                f"peek and pop need evict='oldest'; under {self.evict!r} the items form no queue. "
+                f"To read them all, use contents()."
+            )
+        super().require(operation)
 
     def items(self, items: PyTree, shards: int) -> tuple[PyTree, Shape]:
         items, shape = self.spec.conform(items, "items")
@@ -56,6 +101,8 @@ class LaneSignature(Signature):
 
     num_envs: int
 
+    BATCH_AXES = 2
+
     def ending(self, where: Any, final_obs: PyTree, shards: int) -> tuple[Array, PyTree]:
         """The arguments of `end_episodes`, with a value for each environment."""
         raise NotImplementedError
@@ -63,10 +110,11 @@ class LaneSignature(Signature):
     def _steps(self, steps: PyTree, name: str, shards: int) -> tuple[PyTree, Shape]:
         (steps, shape), envs = self.spec.conform(steps, name), self.num_envs * shards
         if len(shape) not in (1, 2) or shape[-1] != envs:
+            repair = "x[:, None]" if envs == len(shape) == 1 else "x[None]"
             raise ValueError(
                 f"steps have batch axes {shape}, but add takes [env] or [time, env] with "
                 f"num_envs={envs}. Time comes first; a single environment needs its axis too "
-                f"(x[None]); all environments go in one call, not under vmap; and the example "
+                f"({repair}); all environments go in one call, not under vmap; and the example "
                 f"must be one step of one environment."
             )
         return steps, shape
@@ -82,6 +130,7 @@ class TransitionSignature(LaneSignature):
     n_step: int
     stacks: Stacks
     padding: Padding
+    keep_final_obs: bool = False
 
     STORAGE = "transitions"
 
@@ -90,7 +139,34 @@ class TransitionSignature(LaneSignature):
             raise TypeError(
                 f"a transition_buffer takes a jaxreplay.Step, got {type(items).__name__}."
             )
+        example = self.spec.abstract()
+        for name in "truncated", "final_obs", "discount":
+            if (getattr(items, name) is None) == (getattr(example, name) is None):
+                continue
+            if getattr(items, name) is None:
+                raise ValueError(
+                    f"step.{name} is None, but the example has one. Pass it in every step, or "
+                    f"build the buffer from an example with {name}=None."
+                )
+            raise ValueError(
+                f"got an unexpected step.{name}: the example has none. Leave it out, or build the "
+                f"buffer from an example that has one."
+            )
+        if (
+            items.truncated is not None
+            and np.ndim(items.terminated) > np.ndim(items.truncated) == 0
+        ):
+            raise ValueError(
+                "step.truncated is a scalar, but step.terminated has batch axes; nothing is "
+                "broadcast. Pass a flag for each environment or, if the environment has none, "
+                "truncated=None here and in the example."
+            )
         return self._steps(items, "step", shards)
+
+    @property
+    def _writable(self) -> dict[str, Leaf]:
+        fields = "action", "reward", "extras"
+        return {x.path: x for x in self.spec.leaves if any(map(x.within, fields))}
 
     def ending(self, where: Any, final_obs: PyTree, shards: int) -> tuple[Array, PyTree]:
         where = self._which_envs(where, shards)
@@ -107,6 +183,7 @@ class SequenceSignature(LaneSignature):
     period: int
     end_leaves: tuple[int, ...] | None  # the positions of the flags that mark a last step
     within_episode: bool
+    align: Align = "time"
 
     STORAGE = "sequences"
 
@@ -114,36 +191,31 @@ class SequenceSignature(LaneSignature):
         return self._steps(items, "steps", shards)
 
     def ending(self, where: Any, final_obs: PyTree, shards: int) -> tuple[Array, None]:
-        if self.end_leaves is None:
-            raise ValueError(
-                "this sequence_buffer does not track episodes. Build it with episode_end=..."
-            )
         if final_obs is not None:
             raise ValueError("final_obs is for a transition_buffer; add the last step instead.")
         return self._which_envs(where, shards), None
 
-    def values(self, values: PyTree, shape: Shape, name: str) -> dict[str, Array]:
-        """New `values` for the examples of an index of `shape`, by the paths of their leaves."""
-        known, shape, found = {x.path: x for x in self.spec.leaves}, (*shape, self.length), {}
-        for path, value in named_leaves(values):
-            where = label(name, path)
-            if path not in known:
-                raise ValueError(f"{where} is not among the example's leaves, {list(known)}.")
-            one = Spec(jax.tree.structure(0), (known[path]._replace(path=""),))
-            found[path], axes = one.conform(value, where)
-            if axes != shape:
-                raise ValueError(
-                    f"{where} has leading axes {axes}, expected [batch, length] {shape}."
-                )
-        return found
+    def _value_axes(self, shape: Shape) -> Shape:
+        return (*shape, self.length)
+
+    def require(self, operation: str) -> None:
+        if operation in ("end_episodes", "episode_starts") and self.end_leaves is None:
+            raise ValueError(
+                "this sequence_buffer does not track episodes. Build it with episode_end=..."
+            )
+        super().require(operation)
 
 
 _NEEDS: dict[str, tuple[type[Signature], str]] = {
     "peek": (ItemSignature, "peek and pop need an item_buffer."),
     "end_episodes": (LaneSignature, "end_episodes needs a transition_buffer or a sequence_buffer."),
-    "update_steps": (SequenceSignature, "update_steps needs a sequence_buffer."),
-    "gamma": (
-        TransitionSignature,
-        "gamma is for a transition_buffer; this buffer computes no returns.",
-    ),
+    "update_steps": (SequenceSignature, "update_steps needs a sequence_buffer. Use update_data."),
+    "episode_starts": (SequenceSignature, "episode_starts needs a sequence_buffer."),
+    **{
+        name: (
+            TransitionSignature,
+            f"{name} is for a transition_buffer, and this holds another kind.",
+        )
+        for name in ("gamma", "n_step", "keep_final_obs", "steps_left", "ahead")
+    },
 }

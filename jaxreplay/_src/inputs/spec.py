@@ -22,8 +22,8 @@ class Leaf(NamedTuple):
         return path in ("", self.path) or self.path.startswith(f"{path}.")
 
 
-def named_leaves(tree: PyTree) -> list[tuple[str, Any]]:
-    flat, _ = jax.tree.flatten_with_path(tree)
+def named_leaves(tree: PyTree, is_leaf: Any = None) -> list[tuple[str, Any]]:
+    flat, _ = jax.tree.flatten_with_path(tree, is_leaf)
     return [(jax.tree_util.keystr(path, simple=True, separator="."), x) for path, x in flat]
 
 

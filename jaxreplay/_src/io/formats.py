@@ -76,6 +76,7 @@ def export(router: Router) -> dict[str, Array]:
     arrays = {"shares": router.shares} if isinstance(router, Pools) else {}
     for prefix, core in zip(_prefixes(router), router.cores, strict=True):
         state = _on_each(router, Core.export)(core)
+        del state["storage"]["added"]
         rows = *core.table.columns, state["storage"].pop("kind", None)
         own = dict(zip(_row_names(core), rows, strict=True))
         own |= {f"{part}-{name}": x for part in state for name, x in state[part].items()}

@@ -55,7 +55,7 @@ class Selector(struct.PyTreeNode):
         return self
 
     def clear(self, where: Array) -> Self:
-        raise NotImplementedError
+        return self
 
     def draw(self, noise: Noise, population: Population, used: Array | None) -> tuple[Array, Array]:
         """`noise.size` slots and their ratios. If `used` is given, only so many will be."""
@@ -67,6 +67,10 @@ class Selector(struct.PyTreeNode):
 
     def ratio(self, slots: Array, population: Population) -> Array:
         return jnp.ones(slots.shape, jnp.float32)
+
+    def ratios(self, is_open: Array, population: Population) -> Array:
+        """Those of all open slots, in any order, among zeros."""
+        return is_open.astype(jnp.float32)
 
     def least_ratio(self, population: Population) -> Array:
         return jnp.ones((), jnp.float32)
@@ -92,7 +96,14 @@ class Selector(struct.PyTreeNode):
 
 
 class Sampler:
-    """The options of a sampler: the base of `Uniform`, `Proportional` and `RankBased`."""
+    """The options of a sampler: the base of `Uniform`, `Proportional` and `RankBased`.
+
+    It is for annotations, not for subclassing.
+
+    Example:
+        >>> isinstance(jaxreplay.Uniform(), jaxreplay.Sampler)
+        True
+    """
 
     def _selector(self, num_slots: int, population: Population, delayed: int) -> Selector:
         """Check the options, and make the state for an empty buffer.

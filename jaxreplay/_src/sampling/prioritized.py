@@ -7,17 +7,17 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.sampling.base import NOT_GIVEN, Offered, Sampler, Selector
-from jaxreplay._src.slots import Changes, Population
+from jaxreplay._src.slots import Changes, Delay, Population
 from jaxreplay._src.structures.noise import Noise
-from jaxreplay._src.xla.arrays import NOWHERE, count, only, put, saturating_add, take
+from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, saturating_add, take
 from jaxreplay._src.xla.assertions import expect
 
 
 class Ranking(struct.PyTreeNode):
     """Keeps clean priorities for the open slots, and draws by them.
 
-    It also has `Selector`'s `sampler`, `draw`, `ratio`, `least_ratio`, `priorities`, `top`,
-    `with_alpha`, `clear`, `export` and `restore`, with the same meanings.
+    It also has `Selector`'s `sampler`, `draw`, `ratio`, `ratios`, `least_ratio`, `priorities`,
+    `top`, `with_alpha`, `clear`, `export` and `restore`, with the same meanings.
     """
 
     def follow(self, changes: Changes, priorities: Array | None) -> Self:
@@ -31,6 +31,24 @@ class Ranking(struct.PyTreeNode):
     def largest_stored(self) -> Array | None:
         """The largest priority held, if new examples get that rather than the largest seen."""
         return None
+
+
+def _largest_in_each(pending: Array, delay: Delay) -> Array:
+    """For each slot that a write may have opened, the largest priority that its rows were given."""
+    values, depth, span = take(pending, delay.recent), delay.depth, delay.span
+    starts = iota((len(values) - span) // delay.stride + 1) * delay.stride
+    if starts.size * span <= 4 * len(values):
+        rows = starts[:, None] + iota(span)[None]
+        own = True if depth is None else take(depth, rows) >= iota(span)[None, :, None]
+        return jnp.where(own, take(values, rows), NOT_GIVEN).max(1)
+    # Many windows overlap. Doubling their width keeps the work in proportion to the rows.
+    width = 1
+    while width < span:
+        shift = min(width, span - width)
+        own = True if depth is None else depth[shift : len(values)] >= shift
+        values = jnp.maximum(values[:-shift], jnp.where(own, values[shift:], NOT_GIVEN))
+        width += shift
+    return take(values, starts)
 
 
 class Prioritized(Selector):
@@ -71,7 +89,7 @@ class Prioritized(Selector):
         pending = self.pending
         if offered is not None and pending is not None and changes.delay is not None:
             pending = put(pending, changes.delay.written, offered.given)
-            offered = offered._replace(given=take(pending, changes.delay.covers).max(1))
+            offered = offered._replace(given=_largest_in_each(pending, changes.delay).ravel())
         ranking = self.ranking.follow(changes, None if offered is None else offered.priorities)
         return self.replace(ranking=ranking, pending=pending)
 
@@ -95,6 +113,9 @@ class Prioritized(Selector):
 
     def ratio(self, slots: Array, population: Population) -> Array:
         return self.ranking.ratio(slots, population)
+
+    def ratios(self, is_open: Array, population: Population) -> Array:
+        return self.ranking.ratios(is_open, population)
 
     def least_ratio(self, population: Population) -> Array:
         return self.ranking.least_ratio(population)

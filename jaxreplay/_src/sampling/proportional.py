@@ -124,6 +124,9 @@ class Masses(Ranking):
     def ratio(self, slots: Array, population: Population) -> Array:
         return self._ratio(take(self.mass.leaves, slots), population)
 
+    def ratios(self, is_open: Array, population: Population) -> Array:
+        return self._ratio(self.mass.leaves, population)
+
     def least_ratio(self, population: Population) -> Array:
         mass = self.mass.leaves
         return self._ratio(jnp.where(mass > 0, mass, MASS_CEILING).min(), population)

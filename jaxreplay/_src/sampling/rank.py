@@ -11,6 +11,7 @@ from jaxreplay._src.sampling.base import Sampler, Selector
 from jaxreplay._src.sampling.power_law import PowerLaw
 from jaxreplay._src.sampling.prioritized import Prioritized, Ranking
 from jaxreplay._src.slots import Changes, Population
+from jaxreplay._src.structures import wide
 from jaxreplay._src.structures.noise import Noise, point_in
 from jaxreplay._src.structures.rank_index import RankIndex
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, zero_unless
@@ -57,17 +58,11 @@ def _keys(priorities: Array, births: Array) -> Array:
     return jnp.concatenate([lax.bitcast_convert_type(priorities, jnp.uint32)[:, None], births], 1)
 
 
-def _later(birth: Array, by: Array) -> Array:
-    """A 64-bit count, as high and low words, plus each of `by`."""
-    low = birth[1] + by.astype(jnp.uint32)
-    return jnp.stack([birth[0] + (low < birth[1]).astype(jnp.uint32), low], -1)
-
-
 class Ranks(Ranking):
     """A slot's key is its priority and then its birth: the count of examples opened by then."""
 
     index: RankIndex
-    births: Array  # uint32[2]
+    births: Array  # wide
     alpha: Array  # float32[]
     segments: int | None = struct.field(pytree_node=False)
 
@@ -81,9 +76,9 @@ class Ranks(Ranking):
             index = index.remove(changes.closed)
         if changes.opened is not None and priorities is not None:
             opens = changes.opened != NOWHERE
-            keys = _keys(priorities, _later(births, jnp.cumsum(opens.astype(jnp.int32))))
+            keys = _keys(priorities, wide.plus(births, jnp.cumsum(opens.astype(jnp.int32))))
             index = index.insert(changes.opened, keys, present=False)
-            births = _later(births, count(opens))
+            births = wide.plus(births, count(opens))
         return self.replace(index=index, births=births)
 
     def update(self, slots: Array, priorities: Array) -> Self:
@@ -117,6 +112,10 @@ class Ranks(Ranking):
 
     def ratio(self, slots: Array, population: Population) -> Array:
         return self._ratio(self.index.rank(slots), population)
+
+    def ratios(self, is_open: Array, population: Population) -> Array:
+        ranks = iota(is_open.size)
+        return jnp.where(ranks < population.size, self._ratio(ranks, population), 0)
 
     def least_ratio(self, population: Population) -> Array:
         return self._ratio(jnp.maximum(population.size - 1, 0)[None], population)[0]

@@ -11,10 +11,9 @@ from jax import Array, lax
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.sampling.base import Sampler, Selector
 from jaxreplay._src.slots import Changes, Population
-from jaxreplay._src.structures.bitmap import Bitmap
 from jaxreplay._src.structures.noise import Noise
-from jaxreplay._src.xla.arrays import iota, only, put, take
-from jaxreplay._src.xla.fusion import once_if
+from jaxreplay._src.structures.queues import Queues
+from jaxreplay._src.xla.arrays import iota, only, put, run_holding, take
 
 
 @jax.tree_util.register_static
@@ -37,14 +36,14 @@ class Uniform(Sampler):
 
     def _selector(self, num_slots: int, population: Population, delayed: int) -> Selector:
         arguments.choice(self.replace, "replace", (True, False))
-        is_open = None if population.first is not None else Bitmap.of(jnp.zeros(num_slots, bool))
-        return UniformSelector(is_open, num_slots, distinct=not self.replace)
+        queues = Queues.empty(num_slots, population.counts.size) if population.gaps else None
+        return UniformSelector(queues, num_slots, distinct=not self.replace)
 
 
 class UniformSelector(Selector):
     """Draws a number below the population's size, and finds the slot with that number."""
 
-    is_open: Bitmap | None  # None if the open slots are one run, which needs no state
+    opened: Queues | None  # each lane's slots in order of opening; runs without gaps need none
     num_slots: int = struct.field(pytree_node=False)
     distinct: bool = struct.field(pytree_node=False)
 
@@ -53,19 +52,18 @@ class UniformSelector(Selector):
         return Uniform(replace=not self.distinct)
 
     def follow(self, changes: Changes, offered: Any) -> Self:
-        is_open = self.is_open
-        if is_open is not None and changes.closed is not None:
-            is_open = is_open.remove(changes.closed)
-        if is_open is not None and changes.opened is not None:
-            is_open = is_open.add(changes.opened)
-        return self.replace(is_open=is_open)
+        # Slots close in the order they opened, so the open ones are the newest in each queue.
+        if self.opened is None or changes.opened is None:
+            return self
+        return self.replace(opened=self.opened.push(changes.opened))
 
     def _nth(self, n: Array, population: Population) -> Array:
-        if self.is_open is not None:
-            return self.is_open.select(n)
-        assert population.first is not None
-        slots = population.first + n
-        return jnp.where(slots < self.num_slots, slots, slots - self.num_slots)
+        lane, n = run_holding(population.counts, n)
+        if self.opened is not None:
+            return self.opened.among_newest(population.counts, lane, n)
+        length = self.num_slots // population.counts.size
+        at = take(population.first, lane) + n
+        return lane * length + jnp.where(at < length, at, at - length)
 
     def draw(self, noise: Noise, population: Population, used: Array | None) -> tuple[Array, Array]:
         size = population.size
@@ -80,13 +78,16 @@ class UniformSelector(Selector):
     def top(self, k: int, population: Population) -> Array:
         return self._nth(population.size - 1 - iota(k), population)
 
-    def clear(self, where: Array) -> Self:
-        if self.is_open is None:
-            return self
-        return self.replace(is_open=once_if(where, Bitmap.emptied, self.is_open))
-
     def restore(self, state: dict[str, Array], is_open: Array, population: Population) -> Self:
-        return self if self.is_open is None else self.replace(is_open=Bitmap.of(is_open))
+        if self.opened is None:
+            return self
+        lanes = population.counts.size
+        length = self.num_slots // lanes
+        slots = (
+            iota(lanes)[None] * length + (population.first[None] + iota(length)[:, None]) % length
+        )
+        opened = only(take(is_open, slots), slots)
+        return self.replace(opened=Queues.empty(self.num_slots, lanes).push(opened))
 
 
 def _distinct_below(noise: Noise, size: Array) -> Array:

@@ -4,53 +4,110 @@ from typing import Self
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from jaxreplay._src.storage.ring import Kept
-from jaxreplay._src.xla.arrays import put
+from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, sums_before, take
 
 # The kinds of row in a transition buffer. The values are part of the checkpoint format.
 ORDINARY, TERMINAL, OBS_ONLY = 0, 1, 2
+_KIND_BITS = 2
+
+
+class Marks(struct.PyTreeNode):
+    """Each row's kind and episode, and each episode's last row: an end is two reads away.
+
+    A lane numbers its episodes modulo its length, since it cannot hold more of them than that.
+    """
+
+    marks: Array  # uint32[rows]: the episode's number, and then the kind
+    last: Array  # int32[rows]: by lane and number, the last row of an episode that has ended
+    running: Array  # int32[env]: the number of the running episode, or else of the next
+
+    @classmethod
+    def empty(cls, rows: int, num_envs: int) -> Self:
+        last, running = (jnp.zeros(n, jnp.int32) for n in (rows, num_envs))
+        return cls(jnp.zeros(rows, jnp.uint32), last, running)
+
+    def record(self, rows: Array, ends: Array, kind: Array) -> Self:
+        """Take in `[time, env]` rows, which are NOWHERE if skipped or already overwritten."""
+        envs = self.running.size
+        length, ends = jnp.int32(self.marks.size // envs), ends & (rows != NOWHERE)
+        number = lax.rem(self.running[None] + sums_before(ends), length)
+        marks = number.astype(jnp.uint32) << _KIND_BITS | kind.astype(jnp.uint32)
+        return self.replace(
+            marks=put(self.marks, rows, marks),
+            last=put(self.last, only(ends, iota(envs)[None] * length + number), rows),
+            running=lax.rem(self.running + count(ends, 0), length),
+        )
+
+    def kind(self, rows: Array) -> Array:
+        return take(self.marks, rows) & (2**_KIND_BITS - 1)
+
+    def last_row(self, env: Array, rows: Array, elapsed: Array) -> Array:
+        """The last row of each one's episode, or NOWHERE if that is still running."""
+        number = (take(self.marks, rows) >> _KIND_BITS).astype(jnp.int32)
+        runs = (number == take(self.running, env)) & (take(elapsed, env) > 0)
+        return only(~runs, take(self.last, env * (self.marks.size // self.running.size) + number))
 
 
 class Episodes(struct.PyTreeNode):
-    """Counts stop at `horizon`, since no example reaches further."""
+    """No example reaches past `horizon`, so beyond it counts keep only their place in a period."""
 
     elapsed: Array  # int32[env]: the rows of the running episode
     depth: Array | None  # uint[rows]: how many rows of its episode come before each
-    kind: Array | None  # uint8[rows]
+    marks: Marks | None
     horizon: int = struct.field(pytree_node=False)
+    period: int = struct.field(pytree_node=False)
 
     @classmethod
-    def empty(cls, rows: int, num_envs: int, horizon: int, depth: bool, kind: bool) -> Self:
+    def empty(
+        cls, rows: int, num_envs: int, horizon: int, *, period: int = 1, depth: bool, marks: bool
+    ) -> Self:
         return cls(
             jnp.zeros(num_envs, jnp.int32),
-            jnp.zeros(rows, jnp.uint8 if horizon < 2**8 else jnp.uint32) if depth else None,
-            jnp.zeros(rows, jnp.uint8) if kind else None,
+            jnp.zeros(rows, jnp.uint8 if horizon + period <= 2**8 else jnp.uint32)
+            if depth
+            else None,
+            Marks.empty(rows, num_envs) if marks else None,
             horizon,
+            period,
         )
+
+    def _folded(self, n: Array) -> Array:
+        beyond = (n - self.horizon) % self.period if self.period > 1 else 0
+        return jnp.minimum(n, self.horizon + beyond)
 
     def record(self, rows: Array, kept: Kept, ends: Array, kind: Array | None) -> Self:
         """Take in newly written `[time, env]` rows. `ends` marks the last of each episode."""
-        depth, elapsed = (
-            jnp.minimum(x, self.horizon) for x in kept.run_lengths(ends, self.elapsed)
-        )
-        return self.replace(
-            elapsed=elapsed,
-            depth=None if self.depth is None else put(self.depth, rows, depth),
-            kind=None if self.kind is None else put(self.kind, rows, kind),
-        )
+        depth, elapsed = map(self._folded, kept.run_lengths(ends, self.elapsed))
+        new = self.replace(elapsed=elapsed)
+        if self.depth is not None:
+            new = new.replace(depth=put(self.depth, rows, depth))
+        if self.marks is not None and kind is not None:
+            new = new.replace(marks=self.marks.record(rows, ends, kind))
+        return new
 
     def cut(self, where: Array, newest: Array) -> Self:
         """End the running episodes at their `newest` rows, which no observation will follow."""
-        kind = None if self.kind is None else put(self.kind, newest, OBS_ONLY)
-        return self.replace(elapsed=jnp.where(where, 0, self.elapsed), kind=kind)
+        new = self.replace(elapsed=jnp.where(where, 0, self.elapsed))
+        if self.marks is None:
+            return new
+        kind = jnp.full_like(newest[None], OBS_ONLY)
+        return new.replace(marks=self.marks.record(newest[None], where[None], kind))
 
     def export(self) -> dict[str, Array]:
-        state = {"elapsed": self.elapsed, "depth": self.depth, "kind": self.kind}
-        return {name: x for name, x in state.items() if x is not None}
+        state = {"elapsed": self.elapsed}
+        if self.depth is not None:
+            state["depth"] = self.depth
+        if self.marks is not None:
+            state["kind"] = self.marks.kind(iota(self.marks.marks.size)).astype(jnp.uint8)
+        return state
 
-    def restore(self, state: dict[str, Array]) -> Self:
-        return self.replace(
-            elapsed=state["elapsed"], depth=state.get("depth"), kind=state.get("kind")
-        )
+    def restore(self, state: dict[str, Array], history: Array, ends: Array | None) -> Self:
+        """`ends` marks the last rows of episodes in `history`, if there are kinds."""
+        marks = None
+        if ends is not None:
+            empty = Marks.empty(history.size, history.shape[1])
+            marks = empty.record(history, ends, take(state["kind"], history))
+        return self.replace(elapsed=state["elapsed"], depth=state.get("depth"), marks=marks)

@@ -9,11 +9,10 @@ newest rows wait for their future, and the oldest close early, once their past i
 between, the view can rule a row out. Lanes lie one after another in the table.
 """
 
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.inputs.spec import Shape
@@ -23,70 +22,21 @@ from jaxreplay._src.storage.episodes import Episodes
 from jaxreplay._src.storage.layout import Ask, Layout, Placement
 from jaxreplay._src.storage.ring import Kept, Ring
 from jaxreplay._src.storage.table import Table
+from jaxreplay._src.storage.view import Rows, View
 from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, take
 from jaxreplay._src.xla.fusion import computed_once
 from jaxreplay._src.xla.ordering import after
 
 
-class Reach(NamedTuple):
-    """Which rows an example needs, around its first."""
-
-    past: int  # earlier ones, or as many as its episode has
-    least_wait: int  # later ones, even if its episode ends
-    most_wait: int  # later ones, while its episode runs
-    span: int  # so many, from the first, give the example its priority
-    stride: int  # a slot starts at every `stride`-th row
-
-
-class Rows(NamedTuple):
-    """What to append to the lanes. Every array has the leading axes `[time, env]`."""
-
-    data: PyTree
-    kept: Kept
-    ends: Array  # the last row of an episode
-    kind: Array | None = None
-    each: int = 1  # rows for each step that was added; the first takes the step's priority
-
-
-class View(struct.PyTreeNode):
-    """Turns steps into rows, and rows into examples. `at` is a position in the lane `env`."""
-
-    @property
-    def reach(self) -> Reach:
-        raise NotImplementedError
-
-    def rows(self, steps: PyTree, kept: Kept) -> tuple[Self, Rows]:
-        raise NotImplementedError
-
-    def ending(self, where: Array, kept: Kept, final_obs: PyTree) -> tuple[Self, Rows | None]:
-        """The rows that end the running episodes, if any are needed."""
-        return self, None
-
-    def usable(self, lanes: "Lanes", env: Array, at: Array) -> Array | bool:
-        """Whether the rows from `at` make an example, given that they are all there."""
-        raise NotImplementedError
-
-    def read(
-        self, lanes: "Lanes", table: Table, env: Array, at: Array, valid: Array, ask: Ask
-    ) -> tuple[PyTree, Any]:
-        raise NotImplementedError
-
-    def export(self) -> dict[str, Array]:
-        return {}
-
-    def restore(self, state: dict[str, Array]) -> Self:
-        return self
-
-
 class Lanes(Layout):
     episodes: Episodes
-    view: View
-    num_open: Array  # int32[]
+    view: Any  # a View
+    num_open: Array  # int32[env]
 
     @classmethod
     def empty(cls, view: View, episodes: Episodes, length: int) -> Self:
         ring = Ring.empty(length, episodes.elapsed.shape)
-        return cls(ring, episodes, view, jnp.zeros((), jnp.int32))
+        return cls(ring, episodes, view, jnp.zeros_like(ring.head))
 
     @property
     def num_slots(self) -> int:
@@ -94,11 +44,13 @@ class Lanes(Layout):
 
     @property
     def size(self) -> Array:
-        return self.num_open
+        return self.num_open.sum(-1, dtype=jnp.int32)
 
     @property
     def population(self) -> Population:
-        return Population(self.size, None)
+        stride = self.view.reach.stride
+        first = ceil_div(self.ring.tail, stride) % (self.ring.length // stride)
+        return Population(self.size, self.num_open, first, self.view.reach.gaps)
 
     def row(self, env: Array, at: Array) -> Array:
         """The table's row for a position that may be up to one turn out of range."""
@@ -114,8 +66,19 @@ class Lanes(Layout):
         return take(self.episodes.depth, self.row(env, at)).astype(jnp.int32)
 
     def kind(self, env: Array, at: Array) -> Array:
-        assert self.episodes.kind is not None
-        return take(self.episodes.kind, self.row(env, at))
+        assert self.episodes.marks is not None
+        return self.episodes.marks.kind(self.row(env, at))
+
+    def same_episode(self, env: Array, at: Array, later: Array | int) -> Array:
+        """Whether the row so many `later`, within an example's reach, is of the same episode."""
+        return (self.depth(env, at + later) >= later) & (self.ring.of(env).age(at) >= later)
+
+    def steps_left(self, env: Array, at: Array) -> Array:
+        """How many later rows of the same episode are stored."""
+        assert self.episodes.marks is not None
+        row = self.row(env, at)
+        last = self.episodes.marks.last_row(env, row, self.episodes.elapsed)
+        return jnp.where(last == NOWHERE, self.ring.of(env).age(at), self.ring.wrap(last - row))
 
     def past(self, env: Array, at: Array) -> Array | int:
         """How many earlier rows the example needs."""
@@ -123,8 +86,10 @@ class Lanes(Layout):
 
     def _waiting(self, env: Array) -> Array | int:
         """How many of a lane's newest rows still lack their future."""
-        least, most = self.view.reach.least_wait, self.view.reach.most_wait
-        return most if least == most else jnp.minimum(take(self.episodes.elapsed, env), most)
+        future = self.view.reach.future
+        return (
+            jnp.minimum(take(self.episodes.elapsed, env), future) if self.view.reach.cut else future
+        )
 
     def _is_open(self, env: Array, at: Array) -> Array:
         ring = self.ring.of(env)
@@ -144,13 +109,22 @@ class Lanes(Layout):
         return self.ring.of(env).age(at)
 
     def rows(self, slots: Array) -> Array:
-        env, at = self.locate(slots[:, None])
-        return self.row(env, at + iota(self.view.reach.span)[None])
+        (env, at), reach = self.locate(slots[:, None]), self.view.reach
+        later = iota(reach.span)[None]
+        own = self.same_episode(env, at, later) if reach.cut and reach.span > 1 else True
+        return only((slots != NOWHERE)[:, None] & own, self.row(env, at + later))
+
+    def history(self) -> Array:
+        nth = iota(self.ring.length)[:, None]
+        return only(nth < self.ring.held[None], self.row(self._envs, self.ring.tail[None] + nth))
+
+    def contents(self, table: Table) -> tuple[PyTree, Array]:
+        return self.view.as_added(self, *super().contents(table))
 
     def read(self, table: Table, slots: Array, valid: Array, ask: Ask) -> tuple[PyTree, Any]:
         return self.view.read(self, table, *self.locate(slots), valid, ask)
 
-    def place(self, items: PyTree, shape: Shape, mask: Array | None) -> Placement:
+    def place(self, items: PyTree, shape: Shape, mask: Array | None, offered: Any) -> Placement:
         if len(shape) == 1:
             items, shape = jax.tree.map(lambda x: x[None], items), (1, *shape)
         view, rows = self.view.rows(items, Kept.of(mask, shape))
@@ -163,10 +137,9 @@ class Lanes(Layout):
             return self.replace(view=view).append(rows)
         newest = only(running, self.row(self._envs[0], self.ring.head - 1))
         new = self.replace(view=view, episodes=self.episodes.cut(where, newest))
-        if view.reach.least_wait == view.reach.most_wait:
+        if not view.reach.cut:
             return Placement(new, Changes())
-        new, opened, covers = new._open(self._waiting(self._envs), 0)
-        return Placement(new, Changes(opened=opened, delay=Delay(newest[:0], covers)))
+        return Placement(*new._open(self._waiting(self._envs), 0, newest[:0]))
 
     def append(self, new: Rows) -> Placement:
         env, time, total = self._envs, len(new.ends), new.kept.total[None]
@@ -176,11 +149,10 @@ class Lanes(Layout):
         lanes = self.replace(
             ring=self.ring.advance(new.kept.total),
             episodes=self.episodes.record(rows, new.kept, new.ends, new.kind),
-            num_open=self.num_open - count(closed != NOWHERE),
+            num_open=self.num_open - count(closed.reshape(-1, env.size) != NOWHERE, 0),
         )
-        lanes, opened, covers = lanes._open(total + self._waiting(env), time)
-        changes = Changes(closed, opened, delay=Delay(rows[:: new.each].ravel(), covers))
-        return Placement(lanes, changes, rows, new.data)
+        lanes, changes = lanes._open(total + self._waiting(env), time, rows[:: new.each].ravel())
+        return Placement(lanes, changes._replace(closed=closed), rows, new.data)
 
     @property
     def _envs(self) -> Array:
@@ -201,15 +173,21 @@ class Lanes(Layout):
         loses = self.ring.of(env).age(at) + self.past(env, at) + total >= self.ring.length
         return computed_once(self._slots(self._is_open(env, at) & loses, at))
 
-    def _open(self, recent: Array | int, time: int) -> tuple[Self, Array, Array]:
+    def _open(self, recent: Array | int, time: int, written: Array) -> tuple[Self, Changes]:
         """Open what is drawable among the `recent` newest rows, after a write of `time` rows."""
         env, reach = self._envs, self.view.reach
-        oldest = min(time + reach.most_wait, self.ring.length)
-        at = self._starts(self.ring.wrap(self.ring.head - oldest), oldest - reach.least_wait)
+        oldest = min(time + reach.future, self.ring.length)
+        ready = oldest if reach.cut else oldest - reach.future
+        at = self._starts(self.ring.wrap(self.ring.head - oldest), ready)
         opens = self._is_open(env, at) & (self.ring.of(env).age(at) < recent)
-        covers = self.row(env[..., None], at[..., None] + iota(reach.span)[None, None])
-        new = self.replace(num_open=self.num_open + count(opens))
-        return new, self._slots(opens, at), covers.reshape(-1, reach.span)
+
+        later = iota((len(at) - 1) * reach.stride + reach.span)[:, None]
+        covered, depth = lax.rem(at[:1] + later, jnp.int32(self.ring.length)), None
+        if reach.cut and reach.span > 1:
+            depth = jnp.where(later < oldest, self.depth(env, covered), -1)
+        delay = Delay(written, self.row(env, covered), reach.stride, reach.span, depth)
+        new = self.replace(num_open=self.num_open + count(opens, 0))
+        return new, Changes(opened=self._slots(opens, at), delay=delay)
 
     def clear(self, where: Array) -> Self:
         # Episodes run on. The head skips to a slot's start, so that the next step begins one.
@@ -217,10 +195,14 @@ class Lanes(Layout):
         return self.replace(ring=ring.clear(where), num_open=jnp.where(where, 0, self.num_open))
 
     def export(self) -> dict[str, Array]:
-        return (
-            {"size": self.size} | self.ring.export() | self.episodes.export() | self.view.export()
-        )
+        parts = self.ring.export() | self.episodes.export() | self.view.export()
+        return {"size": self.size, **parts}
 
     def restore(self, state: dict[str, Array]) -> Self:
-        parts = self.ring.restore(state), self.episodes.restore(state), self.view.restore(state)
-        return type(self)(*parts, state["size"])
+        new = self.replace(ring=self.ring.restore(state), view=self.view.restore(state))
+        history, ends = new.history(), None
+        if self.episodes.marks is not None:
+            ends = self.view.ends(take(state["kind"], history))
+        new = new.replace(episodes=self.episodes.restore(state, history, ends))
+        is_open = new.is_open(iota(new.num_slots)).reshape(new.ring.head.size, -1)
+        return new.replace(num_open=count(is_open, 1))

@@ -1,5 +1,6 @@
 """The cursors of a ring of positions, and how a masked write advances them."""
 
+import math
 from typing import NamedTuple, Self
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxreplay._src.xla.arrays import align, count, iota, take
+from jaxreplay._src.xla.arrays import align, count, iota, sums_before, take
 
 
 class Ring(struct.PyTreeNode):
@@ -61,6 +62,13 @@ class Ring(struct.PyTreeNode):
         # The head stays, so that no later example gets the slot and lap of a cleared one.
         return self.replace(held=jnp.where(where, 0, self.held))
 
+    @property
+    def written(self) -> Array:
+        """How many positions were ever written, saturating."""
+        laps = jnp.minimum(self.laps, 2**31 - 1).astype(jnp.int32)
+        fits = laps <= (2**31 - 1 - self.head) // self.length
+        return jnp.where(fits, laps * self.length + self.head, 2**31 - 1)
+
     def export(self) -> dict[str, Array]:
         return {"head": self.head, "held": self.held, "laps": self.laps}
 
@@ -82,7 +90,12 @@ class Kept(NamedTuple):
         if mask is None or mask.size == 1 or shape[0] == 1:
             # XLA would spend minutes to fold a running sum over a constant.
             return cls(flags, align(iota(shape[0]), ones) * ones, ones[0] * shape[0])
-        return cls(flags, jnp.cumsum(ones, 0, dtype=jnp.int32) - ones, count(flags, 0))
+        return cls(flags, sums_before(ones), count(flags, 0))
+
+    @classmethod
+    def flat(cls, mask: Array | None, shape: tuple[int, ...]) -> "Kept":
+        """For one ring, which takes its inputs row by row."""
+        return cls.of(None if mask is None else mask.ravel(), (math.prod(shape),))
 
     def run_lengths(self, breaks: Array, initial: Array) -> tuple[Array, Array]:
         """How many kept inputs came since the last break: before each input, and after them all.

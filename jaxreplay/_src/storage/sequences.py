@@ -10,10 +10,11 @@ from jax import Array
 from jaxreplay._src.inputs.signature import SequenceSignature
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage.episodes import Episodes
-from jaxreplay._src.storage.lanes import Lanes, Reach, Rows, View
+from jaxreplay._src.storage.lanes import Lanes
 from jaxreplay._src.storage.layout import Ask
 from jaxreplay._src.storage.ring import Kept
 from jaxreplay._src.storage.table import Table
+from jaxreplay._src.storage.view import Reach, Rows, View
 from jaxreplay._src.xla.arrays import iota, zero_unless
 
 
@@ -24,20 +25,24 @@ class Windows(View):
 
     @classmethod
     def empty(cls, signature: SequenceSignature) -> tuple[Table, Lanes]:
-        rows, envs, tracked = (
-            signature.capacity,
-            signature.num_envs,
-            signature.end_leaves is not None,
+        rows, envs, view = signature.capacity, signature.num_envs, cls(signature)
+        episodes = Episodes.empty(
+            rows,
+            envs,
+            max(signature.length - 1, 1),
+            period=signature.period if view.reach.cut else 1,
+            depth=signature.end_leaves is not None,
+            marks=False,
         )
-        episodes = Episodes.empty(rows, envs, signature.length - 1, depth=tracked, kind=False)
-        return Table.zeros(signature.spec, rows), Lanes.empty(
-            cls(signature), episodes, rows // envs
-        )
+        return Table.zeros(signature.spec, rows), Lanes.empty(view, episodes, rows // envs)
 
     @property
     def reach(self) -> Reach:
-        length = self.signature.length
-        return Reach(0, length - 1, length - 1, length, self.signature.period)
+        length, period = self.signature.length, self.signature.period
+        if self.signature.align == "episode":
+            return Reach(0, length - 1, cut=True, span=length, stride=1, gaps=True)
+        gaps = self.signature.within_episode
+        return Reach(0, length - 1, cut=False, span=length, stride=period, gaps=gaps)
 
     def rows(self, steps: PyTree, kept: Kept) -> tuple[Self, Rows]:
         leaves, ends = jax.tree.leaves(steps), jnp.zeros_like(kept.flags)
@@ -46,14 +51,24 @@ class Windows(View):
         return self, Rows(steps, kept, ends)
 
     def usable(self, lanes: Lanes, env: Array, at: Array) -> Array | bool:
-        last = self.signature.length - 1
-        return not self.signature.within_episode or lanes.depth(env, at + last) >= last
+        usable: Array | bool = True
+        if self.reach.cut:
+            usable = lanes.depth(env, at) % self.signature.period == 0
+        if self.signature.within_episode:
+            usable &= lanes.same_episode(env, at, self.signature.length - 1)
+        return usable
 
     def read(
         self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, ask: Ask
     ) -> tuple[PyTree, Any]:
-        steps, in_episode = iota(self.signature.length)[None], None
-        window = env[:, None], at[:, None] + steps
-        if self.signature.end_leaves is not None:
-            in_episode = lanes.depth(*window) >= steps
-        return zero_unless(valid, (table.read(lanes.row(*window)), in_episode))
+        env, at, steps = env[:, None], at[:, None], iota(self.signature.length)[None]
+        data = table.read(lanes.row(env, at + steps))
+        if self.signature.end_leaves is None:
+            return zero_unless(valid, data), None
+        in_episode = valid[:, None] & lanes.same_episode(env, at, steps)
+        return zero_unless(in_episode if self.reach.cut else valid, data), in_episode
+
+    def episode_starts(self, lanes: Lanes, env: Array, at: Array) -> Array:
+        env, at, steps = env[:, None], at[:, None], iota(self.signature.length)[None]
+        starts = lanes.depth(env, at + steps) == 0
+        return starts & (steps == 0) if self.reach.cut else starts

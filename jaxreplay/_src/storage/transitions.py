@@ -1,7 +1,8 @@
 """Steps in, n-step transitions out.
 
 Every episode ends either in a terminal row or in an observation-only row, which is bootstrapped
-from and never drawn. The autoreset modes differ only in where that row comes from.
+from and never drawn. The autoreset modes differ only in where that row comes from. With
+`keep_final_obs`, one follows each terminal row too.
 """
 
 from typing import Self
@@ -15,11 +16,14 @@ from jaxreplay._src.inputs.signature import TransitionSignature
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree, Step, Transition
 from jaxreplay._src.storage.episodes import OBS_ONLY, ORDINARY, TERMINAL, Episodes
-from jaxreplay._src.storage.lanes import Lanes, Reach, Rows, View
+from jaxreplay._src.storage.lanes import Lanes
 from jaxreplay._src.storage.layout import Ask
+from jaxreplay._src.storage.returns import returns
 from jaxreplay._src.storage.ring import Kept
+from jaxreplay._src.storage.steps import as_added, flagged
 from jaxreplay._src.storage.table import Table
-from jaxreplay._src.xla.arrays import align, iota, zero_unless
+from jaxreplay._src.storage.view import Reach, Rows, View
+from jaxreplay._src.xla.arrays import iota, zero_unless
 
 
 def _stored(step: Step) -> Step:
@@ -43,35 +47,42 @@ class Transitions(View):
         rows, envs = signature.capacity, signature.num_envs
         view = cls(gamma, jnp.zeros(envs, bool), signature)
         past = view.reach.past
-        episodes = Episodes.empty(rows, envs, max(signature.n_step, past), past > 0, kind=True)
+        episodes = Episodes.empty(
+            rows, envs, max(signature.n_step, past), depth=past > 0, marks=True
+        )
         table = Table.zeros(Spec.of(_stored(signature.spec.abstract())), rows)
         return table, Lanes.empty(view, episodes, rows // envs)
 
     @property
     def reach(self) -> Reach:
-        return Reach(max(k or 1 for k in self.signature.stacks) - 1, 0, self.signature.n_step, 1, 1)
+        past = max(k or 1 for k in self.signature.stacks) - 1
+        return Reach(past, self.signature.n_step, cut=True, span=1, stride=1, gaps=True)
+
+    def ends(self, kind: Array) -> Array:
+        return kind == OBS_ONLY if self.signature.keep_final_obs else kind != ORDINARY
 
     def rows(self, steps: Step, kept: Kept) -> tuple[Self, Rows]:
-        new, data, each, cut_short = self, _stored(steps), 1, steps.truncated & ~steps.terminated
+        new, data, each = self, _stored(steps), 1
+        done = steps.terminated if steps.truncated is None else steps.terminated | steps.truncated
+        has_final = done if self.signature.keep_final_obs else done & ~steps.terminated
         if self.signature.autoreset == "next_step":
             # The step after an episode's end is a dummy, and its flags are ignored. So among
             # consecutive flagged steps, real and dummy ones alternate.
-            goes_on = ~(steps.terminated | steps.truncated)
-            before, last = kept.run_lengths(goes_on, self.resetting.astype(jnp.int32))
+            before, last = kept.run_lengths(~done, self.resetting.astype(jnp.int32))
             kind = _kinds(steps.terminated, obs_only=before % 2 == 1)
             new = self.replace(resetting=last % 2 == 1)
         elif steps.final_obs is None:
-            kind = _kinds(steps.terminated, obs_only=cut_short)
+            kind = _kinds(steps.terminated, obs_only=has_final)
         else:
-            # Offer an observation-only row after every step, and keep those after a truncation.
+            # Offer an observation-only row after every step, and keep it only after an end.
             kind = _kinds(steps.terminated, obs_only=False)
             data, kind, keep = jax.tree.map(
                 lambda a, b: jnp.stack([a, b], 1).reshape(2 * len(a), *a.shape[1:]),
                 (data, kind, kept.flags),
-                (data.replace(obs=steps.final_obs), kind * 0 + OBS_ONLY, kept.flags & cut_short),
+                (data.replace(obs=steps.final_obs), kind * 0 + OBS_ONLY, kept.flags & has_final),
             )
             kept, each = Kept.of(keep, keep.shape), 2
-        return new, Rows(data, kept, kind != ORDINARY, kind, each)
+        return new, Rows(data, kept, self.ends(kind), kind, each)
 
     def ending(self, where: Array, kept: Kept, final_obs: PyTree) -> tuple[Self, Rows | None]:
         new = self.replace(resetting=self.resetting & ~where)
@@ -87,33 +98,40 @@ class Transitions(View):
     def read(
         self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, ask: Ask
     ) -> tuple[Transition, None]:
-        first = table.read(lanes.row(env, at))
-        window = env[:, None], at[:, None] + iota(self.signature.n_step)[None]
-        ahead, kind = table.read(lanes.row(*window)), lanes.kind(*window)
-        gamma = self.gamma if ask.gamma is None else ask.gamma
+        later = iota(self.signature.n_step)[None]
+        window = env[:, None], at[:, None] + later
+        first, ahead = table.read(lanes.row(env, at)), table.read(lanes.row(*window))
+        kind = lanes.kind(*window)
 
-        # Rows past the episode's end hold anything, NaN included, so they are never multiplied.
-        reward, discount = jnp.zeros_like(first.reward), jnp.ones(at.shape, jnp.float32)
-        running, terminated, offset = valid, jnp.zeros_like(valid), jnp.zeros_like(at)
-        for i in range(self.signature.n_step):
-            running &= kind[:, i] != OBS_ONLY
-            gain = align(discount, reward).astype(reward.dtype) * ahead.reward[:, i]
-            reward += zero_unless(running, gain)
-            factor = gamma if ahead.discount is None else gamma * ahead.discount[:, i]
-            discount = jnp.where(running, discount * factor, discount)
-            terminated |= running & (kind[:, i] == TERMINAL)
-            running &= ~terminated
-            offset += running.astype(jnp.int32)
+        # A terminal step counts, and an observation-only row does not.
+        stops = jnp.where(
+            kind == ORDINARY, later.size, later + (kind == TERMINAL).astype(jnp.int32)
+        )
+        taken = stops.min(1) if ask.n_step is None else jnp.minimum(stops.min(1), ask.n_step)
+        counts = valid[:, None] & (later < taken[:, None])
+        terminated = (counts & (kind == TERMINAL)).any(1)
+        gamma = self.gamma if ask.gamma is None else ask.gamma
+        reward, discount = returns(ahead.reward, ahead.discount, counts, valid & ~terminated, gamma)
+        if not self.signature.keep_final_obs:
+            taken -= terminated.astype(jnp.int32)
 
         action, extras = zero_unless(valid, (first.action, first.extras))
-        return Transition(
-            obs=self._observation(lanes, table, env, at, valid),
-            action=action,
-            reward=reward,
-            discount=jnp.where(valid & ~terminated, discount, 0),
-            next_obs=self._observation(lanes, table, env, lanes.ring.wrap(at + offset), valid),
-            extras=extras,
-        ), None
+        obs, next_obs = (
+            self._observation(lanes, table, env, x, valid)
+            for x in (at, lanes.ring.wrap(at + taken))
+        )
+        return Transition(obs, action, reward, discount, next_obs, extras), None
+
+    def step(self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array) -> Step:
+        """The steps at flat positions, with their observations stacked."""
+        step = flagged(table.read(lanes.row(env, at)), lanes, env, at, self.resetting)
+        if self.signature.spec.abstract().truncated is None:
+            step = step.replace(truncated=None)
+        obs = self._observation(lanes, table, env, at, valid)
+        return zero_unless(valid, step.replace(obs=None)).replace(obs=obs)
+
+    def as_added(self, lanes: Lanes, data: Step, held: Array) -> tuple[Step, Array]:
+        return as_added(self.signature, lanes, data, held, self.resetting)
 
     def _observation(
         self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array

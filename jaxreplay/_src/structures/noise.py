@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxreplay._src.structures.wide import high_word
 from jaxreplay._src.xla.arrays import count, iota, take
 
 _FEW = 64  # so many rows are shuffled by comparing all pairs
@@ -19,13 +20,6 @@ def _mix(x: Array) -> Array:
     x = (x ^ (x >> 16)) * np.uint32(0x21F0AAAD)
     x = (x ^ (x >> 15)) * np.uint32(0x735A2D97)
     return x ^ (x >> 15)
-
-
-def _high_word(a: Array, b: Array) -> Array:
-    """The upper half of a 64-bit product. `lax.mulhi` fails to lower inside `shard_map`."""
-    (a1, a0), (b1, b0) = ((x >> 16, x & 0xFFFF) for x in (a, b))
-    cross = a1 * b0 + (a0 * b0 >> 16)
-    return a1 * b1 + (cross >> 16) + ((a0 * b1 + (cross & 0xFFFF)) >> 16)
 
 
 @functools.lru_cache(maxsize=16)
@@ -61,13 +55,13 @@ class Noise(NamedTuple):
         """Integers in [0, limit), from this stream and the next: 32 bits would favour some."""
         limit = jnp.broadcast_to(limit.astype(jnp.uint32), (self.size,))
         high, low = self.bits(stream), self.bits(stream + 1)
-        carry = high * limit > ~_high_word(low, limit)
-        return (_high_word(high, limit) + carry.astype(jnp.uint32)).astype(jnp.int32)
+        carry = high * limit > ~high_word(low, limit)
+        return (high_word(high, limit) + carry.astype(jnp.uint32)).astype(jnp.int32)
 
     def _below(self, counter: int, limit: Array) -> Array:
         """One integer in [0, limit), from the end of the last stream."""
         bits = self._hash(np.uint32(2**32 - 1 - counter))
-        return _high_word(bits, limit.astype(jnp.uint32)).astype(jnp.int32)
+        return high_word(bits, limit.astype(jnp.uint32)).astype(jnp.int32)
 
     def _order(self) -> Array:
         """A random order of the rows, in which no two move together. Sorting would be slow."""

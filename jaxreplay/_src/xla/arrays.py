@@ -1,6 +1,7 @@
 """Array operations in the forms that XLA compiles well."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -11,6 +12,7 @@ T = TypeVar("T")
 # Fills the unused places of a fixed-size list of indices. It lies past the end of every array, so
 # writes to it are dropped; -1 would wrap around.
 NOWHERE = 2**31 - 1
+_SHORT = 16  # a running sum of so few is spelled out, which fuses with its neighbours
 _SMALL = 4096  # elements; copying so few costs no more than any other operation
 
 
@@ -64,6 +66,37 @@ def is_key(dtype: Any) -> bool:
 
 def saturating_add(total: Array, more: Array | int) -> Array:
     return total + jnp.minimum(more, 2**31 - 1 - total)
+
+
+def saturating_sum(counts: Array, axes: Sequence[int]) -> Array:
+    high, low = (x.sum(axes, jnp.int32) for x in (counts >> 16, counts & 0xFFFF))
+    return jnp.where(high + (low >> 16) < 2**15, (high << 16) + low, 2**31 - 1)
+
+
+def sums_before(x: Array) -> Array:
+    """The int32 sums of the earlier elements along the first axis."""
+    x = x.astype(jnp.int32)
+    if len(x) > _SHORT:
+        return jnp.cumsum(x, 0, dtype=jnp.int32) - x
+    earlier = iota(len(x))[:, None] > iota(len(x))[None]
+    return jnp.where(align(earlier, x[None]), x[None], 0).sum(1, dtype=jnp.int32)
+
+
+def run_holding(lengths: Array, n: Array) -> tuple[Array, Array]:
+    """With runs of these `lengths` laid end to end, which holds each `n`, and where in it."""
+    if lengths.size == 1:
+        return jnp.zeros_like(n), n
+    starts = sums_before(lengths)
+    method = "compare_all" if lengths.size <= _SHORT else "scan_unrolled"
+    run = jnp.searchsorted(starts[1:], n, side="right", method=method).astype(jnp.int32)
+    return run, n - take(starts, run)
+
+
+def running_products(x: Array, axis: int) -> Array:
+    if x.shape[axis] > _SHORT:
+        return lax.cumprod(x, axis)
+    factors = lax.split(x, [1] * x.shape[axis], axis)
+    return jnp.concatenate(list(itertools.accumulate(factors, lax.mul)), axis)
 
 
 def iota(size: int) -> Array:

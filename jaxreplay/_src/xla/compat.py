@@ -8,7 +8,7 @@ import jax
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 _VERSION = jax.__version_info__
@@ -63,6 +63,19 @@ def _explicit_sharding(name: str) -> Callable[..., Any]:
 
 
 reshard = _explicit_sharding("reshard")
+
+
+def unsplit(tree: T) -> T:
+    """`tree`, with any leaf that is split over an explicit mesh axis on every device instead."""
+
+    def whole(leaf: Any) -> Any:
+        sharding = jax.typeof(leaf).sharding if isinstance(leaf, Array) else None
+        if sharding is None or not any(sharding.spec):
+            return leaf
+        mesh = sharding.mesh if isinstance(leaf, jax.core.Tracer) else leaf.sharding.mesh
+        return reshard(leaf, NamedSharding(mesh, PartitionSpec()))
+
+    return jax.tree.map(whole, tree)
 
 
 def wrap_key_data(bits: Array, dtype: Any) -> Array:

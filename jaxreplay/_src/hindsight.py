@@ -1,0 +1,179 @@
+"""Hindsight relabelling. It uses only public names, so it can be copied and changed."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import chex
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jaxreplay
+
+GoalFunction = Callable[[Any, Any], Any]
+
+
+def hindsight(
+    buffer: "jaxreplay.Buffer",
+    batch: "jaxreplay.Batch",
+    key: chex.PRNGKey,
+    reward_fn: GoalFunction,
+    *,
+    strategy: Literal["future", "final"] = "future",
+    probability: chex.Numeric = 0.8,
+    achieved: str = "achieved_goal",
+    desired: str = "desired_goal",
+    terminal_fn: GoalFunction | None = None,
+    gamma: chex.Numeric | None = None,
+    n_step: chex.Numeric | None = None,
+) -> "jaxreplay.Batch":
+    """Give some of a batch's transitions a goal that their own episode went on to reach.
+
+    Their reward, discount and `next_obs` are made anew together. From Andrychowicz et al. 2017,
+    "Hindsight Experience Replay".
+
+    Args:
+        buffer: A transition buffer with `keep_final_obs=True`, or a mixture of such.
+        batch: Drawn from it.
+        key: A PRNG key.
+        reward_fn: `(achieved, desired) -> reward` for one step of one example. It gets what was
+            achieved after that step.
+        strategy: `"future"` takes the goal from any later step, and `"final"` from the last stored.
+        probability: The share of rows to relabel.
+        achieved: The path of what an observation has achieved, such as `"goals.achieved"`.
+        desired: The path of its goal.
+        terminal_fn: Like `reward_fn`, but says whether the step ends the episode. It replaces the
+            stored terminations.
+        gamma: Replaces the buffer's. Pass what you passed to `sample`.
+        n_step: Likewise.
+
+    Example:
+        >>> at = lambda x: {"achieved_goal": x, "desired_goal": 0 * x + 9}
+        >>> example = jaxreplay.Step(at(0), 0, 0.0, False, False, final_obs=at(0))
+        >>> buffer = jaxreplay.transition_buffer(
+        ...     example, 8, num_envs=1, autoreset="same_step", keep_final_obs=True)
+        >>> one, two = jnp.array([1]), jnp.array([2])
+        >>> buffer = buffer.add(jaxreplay.Step(at(one), [0], [0.0], [False], [True], at(two)))
+        >>> key = jax.random.key(0)
+        >>> batch = buffer.sample(key, 1)
+        >>> t = jaxreplay.hindsight(buffer, batch, key, jnp.equal, probability=1).data
+        >>> t.obs["desired_goal"].item(), t.reward.item()
+        (2, 1.0)
+    """
+    index, old = batch.index, batch.data
+    left = buffer.steps_left(index)
+    pools = list(buffer.pools.values()) if isinstance(buffer, jaxreplay.Mixture) else [buffer]
+    if not all(pool.keep_final_obs for pool in pools):
+        raise ValueError(
+            "hindsight needs the observation after an episode's last step, which may be the goal. "
+            "Build the buffer with keep_final_obs=True."
+        )
+    if strategy not in ("future", "final"):
+        raise ValueError(f"strategy must be 'future' or 'final', got {strategy!r}.")
+    _check_range(probability, "probability", 0, 1)
+    _check_range(gamma, "gamma", 0, 1)
+    _check_range(n_step, "n_step", 1, min(pool.n_step for pool in pools))
+
+    def by_row(given: Any, name: str) -> Array:
+        own = [getattr(pool, name) if given is None else given for pool in pools]
+        return functools.reduce(
+            lambda x, i: jnp.where(index.pool == i, own[i], x),
+            range(1, len(pools)),
+            jnp.broadcast_to(own[0], left.shape),
+        )
+
+    choice_key, offset_key = jax.random.split(key)
+    chosen = batch.valid & (left > 0) & (jax.random.uniform(choice_key, left.shape) < probability)
+    offset = left
+    if strategy == "future":
+        bits = jax.random.bits(offset_key, left.shape, jnp.uint32)
+        offset = 1 + (bits % jnp.maximum(left, 1).astype(jnp.uint32)).astype(jnp.int32)
+    goal = _at(buffer.ahead(index, offset).data.obs, achieved, "achieved")
+
+    # Replay the next steps under the new goal. Their axis follows the batch's.
+    longest, axis = max(pool.n_step for pool in pools), left.ndim
+    offsets = jnp.broadcast_to(jnp.arange(longest, dtype=jnp.int32), (*left.shape, longest))
+    steps, after = (buffer.ahead(index, x).data for x in (offsets, offsets + 1))
+
+    def each_step(function: GoalFunction, name: str, like: Any) -> Any:
+        def one(reached: Any, goal: Any) -> Any:
+            result = function(reached, goal)
+            wanted = jax.tree.map(lambda x: x.shape[axis + 1 :], like)
+            if (came := jax.tree.map(jnp.shape, result)) != wanted:
+                raise ValueError(f"{name} is for one step: expected shape {wanted}, got {came}.")
+            return jax.tree.map(lambda x, y: jnp.asarray(x).astype(y.dtype), result, like)
+
+        mapped = jax.vmap(one, (0, None))
+        for _ in range(axis):
+            mapped = jax.vmap(mapped)
+        return mapped(_at(after.obs, achieved, "achieved"), goal)
+
+    terminal = steps.terminated
+    if terminal_fn is not None:
+        terminal = each_step(terminal_fn, "terminal_fn", terminal)
+    first_end = jnp.where(terminal, offsets + 1, longest + 1).min(-1)
+    taken = jnp.minimum(jnp.minimum(left, first_end), by_row(n_step, "n_step").astype(jnp.int32))
+    counts, gammas = offsets < taken[..., None], by_row(gamma, "gamma").astype(jnp.float32)
+
+    def discounted(discount: Array, rewards: Any) -> tuple[Any, Array]:
+        factors = _where(counts, _lead(gammas, discount) * discount, jnp.ones_like(discount))
+        products = jnp.cumprod(factors, axis)
+        before = jnp.where(_lead(offsets == 0, products), 1, jnp.roll(products, 1, axis))
+        gains = jax.tree.map(lambda r: _lead(before, r).astype(r.dtype) * r, rewards)
+        reward = jax.tree.map(lambda x: _where(counts, x, jnp.zeros_like(x)).sum(axis), gains)
+        last = jax.lax.index_in_dim(products, -1, axis, keepdims=False)
+        return reward, _where(taken < first_end, last, jnp.zeros_like(last))
+
+    discounts = jnp.ones_like(counts, jnp.float32) if steps.discount is None else steps.discount
+    pairs = jax.tree.map(discounted, discounts, each_step(reward_fn, "reward_fn", steps.reward))
+    new = old.replace(
+        obs=_with(old.obs, desired, goal),
+        reward=jax.tree.map(lambda _, pair: pair[0], discounts, pairs),
+        discount=jax.tree.map(lambda _, pair: pair[1], discounts, pairs),
+        next_obs=_with(buffer.ahead(index, taken).data.obs, desired, goal),
+    )
+    return batch.replace(data=jax.tree.map(functools.partial(_where, chosen), new, old))
+
+
+def _lead(leading: Array, array: Array) -> Array:
+    return leading.reshape(leading.shape + (1,) * (array.ndim - leading.ndim))
+
+
+def _where(flags: Array, on_true: Array, on_false: Array) -> Array:
+    return jnp.where(_lead(flags, on_true), on_true, on_false)
+
+
+def _check_range(value: Any, name: str, low: int, high: int) -> None:
+    known = value is not None and not isinstance(value, jax.core.Tracer)
+    if known and (jnp.ndim(value) or not low <= float(value) <= high):
+        raise ValueError(f"{name} must be a scalar from {low} to {high}, got {value}.")
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _at(obs: Any, path: str, argument: str) -> Any:
+    """The part of `obs` at a dotted `path`."""
+    paths = [_name(x) for x, _ in jax.tree.leaves_with_path(obs)]
+    if not any(f"{x}.".startswith(f"{path}.") for x in paths):
+        raise ValueError(f"{argument} names {path!r}, but the observation's leaves are {paths}.")
+    for part in path.split("."):
+        if isinstance(obs, Mapping):
+            obs = next(value for key, value in obs.items() if str(key) == part)
+        else:
+            obs = obs[int(part)] if part.isdigit() else getattr(obs, part)
+    return obs
+
+
+def _with(obs: Any, desired: str, goal: Any) -> Any:
+    """`obs`, with `goal` at the path `desired`."""
+    try:
+        chex.assert_trees_all_equal_shapes_and_dtypes(_at(obs, desired, "desired"), goal)
+    except AssertionError as error:
+        raise ValueError(f"what is achieved must be like the goal {desired!r}: {error}") from None
+    leaves = iter(jax.tree.leaves(goal))
+    return jax.tree.map_with_path(
+        lambda path, x: next(leaves) if f"{_name(path)}.".startswith(f"{desired}.") else x, obs
+    )

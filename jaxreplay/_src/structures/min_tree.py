@@ -1,0 +1,66 @@
+"""A 16-way tree that finds the slots with the least keys, without a pass over them all."""
+
+from typing import Self
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+
+from jaxreplay._src.xla.arrays import iota, put, take
+from jaxreplay._src.xla.ordering import after
+
+_WIDTH, _SHIFT = 16, 4
+_TOP = 256  # the last level has at most so many nodes
+_LARGEST = np.uint32(2**32 - 1)
+
+Keys = tuple[Array, ...]  # uint32[...] for each word, the most significant first
+
+
+def _least(families: Keys) -> Keys:
+    """The least key along the last axis."""
+    least, tied = [], jnp.ones(families[0].shape, bool)
+    for word in families:
+        least.append(jnp.where(tied, word, _LARGEST).min(-1))
+        tied &= word == least[-1][..., None]
+    return tuple(least)
+
+
+def _children(parents: Array) -> Array:
+    return parents[:, None] * _WIDTH + iota(_WIDTH)[None]
+
+
+class MinTree(struct.PyTreeNode):
+    levels: tuple[Keys, ...]  # leaves first; a node holds the least key below it
+
+    @classmethod
+    def of(cls, keys: Keys) -> Self:
+        levels = []
+        while keys[0].size > _TOP:
+            spare = -keys[0].size % _WIDTH
+            levels.append(tuple(jnp.pad(x, (0, spare), constant_values=_LARGEST) for x in keys))
+            keys = _least(tuple(x.reshape(-1, _WIDTH) for x in levels[-1]))
+        return cls((*levels, keys))
+
+    def keys(self, slots: Array) -> Keys:
+        return tuple(take(word, slots) for word in self.levels[0])
+
+    def set(self, slots: Array, keys: Keys) -> Self:
+        """Give `slots` these keys. A slot may be NOWHERE, or come again with the same key."""
+        nodes, levels = after(slots, (self.levels[-1], keys)), list[Keys]()
+        for level in self.levels:
+            if levels:
+                nodes >>= _SHIFT
+                keys = _least(tuple(take(word, _children(nodes)) for word in levels[-1]))
+            levels.append(tuple(put(word, nodes, x) for word, x in zip(level, keys, strict=True)))
+        return self.replace(levels=tuple(levels))
+
+    def least(self, k: int) -> Array:
+        """The `k` slots with the least keys, in order. They lie below the `k` least nodes."""
+        nodes = iota(self.levels[-1][0].size)
+        for level in reversed(self.levels):
+            if level is not self.levels[-1]:
+                nodes = _children(nodes).ravel()
+            keys = (jnp.where(nodes < x.size, take(x, nodes), _LARGEST) for x in level)
+            nodes = lax.sort((*keys, nodes), num_keys=len(level))[-1][:k]
+        return nodes

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import export, lax
 
 import jaxreplay as jr
 from tests.support.checks import assert_close, assert_frequencies
@@ -109,7 +109,7 @@ def test_lowers_for_gpu_and_tpu_and_keeps_its_types(kind, sampler):
         return buffer, buffer.top(2), buffer.priorities(batch.index)
 
     buffer = jax.eval_shape(lambda: kind.make(sampler))
-    exported = jax.export.export(jax.jit(everything), platforms=["cuda", "tpu"])(
+    exported = export.export(jax.jit(everything), platforms=["cuda", "tpu"])(
         buffer, jax.random.key(0), True
     )
     leaves = len(jax.tree.leaves(buffer))

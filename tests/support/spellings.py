@@ -4,6 +4,8 @@
 `functools.partial(jax.jit, ...)` for a decorator with options.
 """
 
+import functools
+
 import jax
 import jax.experimental
 
@@ -17,4 +19,7 @@ enable_x64 = jax.enable_x64 if VERSION >= (0, 8) else jax.experimental.enable_x6
 if VERSION >= (0, 7):
     shard_map = jax.shard_map
 else:
-    from jax.experimental.shard_map import shard_map  # noqa: F401
+    from jax.experimental.shard_map import shard_map as experimental_shard_map
+
+    # The check of that time has no rule for loops.
+    shard_map = functools.partial(experimental_shard_map, check_rep=False)

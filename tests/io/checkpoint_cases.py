@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jr
-from jaxreplay._src.io.formats import FORMAT
+from jaxreplay._src.io.folders import FORMAT
 from tests.support.kinds import KINDS, SAMPLERS, Items, Transitions, filled
 from tests.support.meshes import make_mesh, sharded
 
@@ -55,6 +55,11 @@ CASES = {
     "vmapped": (Vmapped(), SAMPLERS["proportional"], 2),
     "sharded": (Sharded(), SAMPLERS["rank"], 4),
 }
+
+
+def abstract(name):
+    kind, sampler, _ = CASES[name]
+    return jax.eval_shape(lambda: kind.make(sampler))
 
 
 def with_history(name):

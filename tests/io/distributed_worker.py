@@ -2,9 +2,12 @@
 
 import json
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jr
 
@@ -18,7 +21,7 @@ def main(address, folder, process):
         return jr.sharded(jr.item_buffer, 0, 16, mesh=mesh, sampler=jr.Proportional())
 
     def from_here(x):
-        return jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("data")), x)
+        return jax.make_array_from_process_local_data(jax.NamedSharding(mesh, P("data")), x)
 
     def here(x):
         return sorted(np.concatenate([shard.data for shard in x.addressable_shards]).tolist())
@@ -29,16 +32,27 @@ def main(address, folder, process):
     jr.save(folder, make())
     jr.save(folder, buffer)
     buffer = jr.load(folder, jax.eval_shape(make))
+    assert jr.load(folder).size == buffer.size
+    jr.save(folder / f"own-{process}", jr.item_buffer(0, 1).add(process))
     grown = buffer.add(from_here(np.arange(4)))
     result = {
         "size": int(buffer.size),
         "data": here(buffer.get(batch.index).data),
         "priorities": here(buffer.priorities(batch.index)),
         "default": here(grown.priorities(grown.sample(jax.random.key(0), 16).index))[-1],
+        "own": jr.load(folder / f"own-{process}").peek(1).data.tolist(),
     }
+    if process == 0:  # damage what only the other process reads
+        (last,) = folder.glob("jaxreplay-*/rows-0/c.3.0")
+        last.write_bytes(last.read_bytes()[::-1])
+    multihost_utils.sync_global_devices("damaged")
+    try:
+        jr.load(folder, buffer)
+    except (OSError, ValueError) as error:
+        result["damage"] = type(error).__name__
     jax.distributed.shutdown()
     print(json.dumps(result))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

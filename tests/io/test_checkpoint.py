@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -11,27 +10,29 @@ from pathlib import Path
 import chex
 import flax.serialization
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import nnx
+from jax.sharding import AxisType
 
 import jaxreplay as jr
-from tests.io.checkpoint_cases import CASES, FIXTURES, Exotic, future, with_history
+from jaxreplay._src.io import rows
+from jaxreplay._src.io.checkpoint import Outside, load_split, save_split
+from tests.io.checkpoint_cases import CASES, FIXTURES, Exotic, abstract, future, with_history
 from tests.support.checks import assert_close
-from tests.support.draws import KEY, keys
-from tests.support.items import LINEAR, contents, holding
+from tests.support.draws import KEY, keys, row
+from tests.support.items import LINEAR, holding
 from tests.support.kinds import KINDS, SAMPLERS, Transitions, filled
+from tests.support.meshes import make_mesh
 from tests.support.pages import ROOT
+from tests.support.spellings import enable_x64
 
 ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu"}
 
 
-def abstract(name):
-    kind, sampler, _ = CASES[name]
-    return jax.eval_shape(lambda: kind.make(sampler))
-
-
+@pytest.mark.portable
 @pytest.mark.parametrize("name", CASES)
 def test_format_1_still_loads(name):
     """This test and its files are a promise to users. Later formats get folders of their own."""
@@ -91,65 +92,112 @@ def test_a_full_buffer_does_not_look_empty(tmp_path, monkeypatch):
             chex.assert_trees_all_equal(*views)
             assert loaded.size == min(added, 5)
         buffer = buffer.add(added, priority=added + 0.5)
-    assert len(list(Path("relative/path").iterdir())) == 2  # earlier saves are gone
 
 
-KILLED_SAVE = """
-import os, pathlib, sys
-import jaxreplay, numpy as np
+def bits(tree):
+    """Every leaf as bytes, so that NaNs and signed zeros count."""
 
-def dying(real):
-    def rename(old, new, **options):
-        if sys.argv[2] in os.fspath(old):
-            os._exit(9)
-        return real(old, new, **options)
-    return rename
+    def of(x):
+        x = np.asarray(jax.random.key_data(x) if "key" in str(x.dtype) else x)
+        return x.dtype, x.shape, x.tobytes()
 
-os.rename, os.replace = dying(os.rename), dying(os.replace)
-jaxreplay.save(sys.argv[1], jaxreplay.item_buffer(0, 5).add(np.arange(4)))
-"""
+    return [of(x) for x in jax.tree.leaves(tree)]
 
 
-@pytest.mark.parametrize("moment", ["orbax-checkpoint-tmp", "jaxreplay.json"])
-def test_a_killed_save_leaves_the_previous_checkpoint(moment, tmp_path):
-    buffer = jr.item_buffer(0, 5).add(7)
+def random_bits(dtype, shape, rng):
+    size = np.dtype(dtype).itemsize * np.prod(shape)
+    return rng.integers(0, 256, size, np.uint8).view(dtype).reshape(shape)
+
+
+@pytest.mark.portable
+def test_every_dtype_comes_back_bit_for_bit(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "CHUNK_BYTES", 2**14)
+    rng, n = np.random.default_rng(0), 301
+    names = "int8 uint16 int32 int64 uint64 float16 bfloat16 float32 float64 complex64 complex128"
+    items = {x: random_bits(jnp.dtype(x), (n, 3), rng) for x in names.split()}
+    items |= {"bool": rng.random(n) < 0.5, "none": np.zeros((n, 2, 0), np.float32)}
+    items["float8"] = random_bits(jnp.float8_e4m3fn, (n,), rng)
+    with enable_x64():
+        items |= {
+            x: jax.random.split(jax.random.key(1, impl=x), n) for x in ("threefry2x32", "rbg")
+        }
+        buffer = jr.item_buffer(row(items, 0), n).add(items)
+        jr.save(tmp_path, buffer)
+        assert len(list(tmp_path.glob("*/rows-0/c.*"))) > 3
+        for loaded in (jr.load(tmp_path, buffer), jr.load(tmp_path)):
+            assert jax.tree.structure(loaded) == jax.tree.structure(buffer)
+            assert bits(loaded) == bits(buffer)
+    with pytest.raises(ValueError, match=r"complex128.*jax_enable_x64"):
+        jr.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", [x if x == "sharded" else pytest.param(x, marks=pytest.mark.slow) for x in CASES]
+)
+def test_chunks_of_any_size_give_the_same_buffer(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "CHUNK_BYTES", 100)
+    buffer = with_history(name)
     jr.save(tmp_path, buffer)
-    (tmp_path / "notes.txt").touch()
-    command = [sys.executable, "-c", KILLED_SAVE, tmp_path, moment]
-    assert subprocess.run(command, env=ON_CPU, cwd=ROOT).returncode == 9
-    assert contents(jr.load(tmp_path, buffer)).data.tolist() == [7]
-    jr.save(tmp_path, buffer.add(8))
-    assert contents(jr.load(tmp_path, buffer)).data.tolist() == [7, 8]
-    assert sorted(p.name for p in tmp_path.iterdir()) == [
-        "jaxreplay-3",
-        "jaxreplay.json",
-        "notes.txt",
-    ]
+    assert_close(future(name, jr.load(tmp_path, abstract(name))), future(name, buffer))
 
 
-@pytest.fixture
-def saved(tmp_path):
-    return shutil.copytree(FIXTURES / "format1" / "transitions", tmp_path / "copy")
+def test_stacked_shards_come_back_where_they_were(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "CHUNK_BYTES", 100)
+
+    def make(first):
+        return jr.sharded(jr.item_buffer, 0, 14, mesh=make_mesh((2,))).add(first + jnp.arange(12))
+
+    buffers = jax.jit(jax.vmap(make))(jnp.array([100, 200, 300]))
+    jr.save(tmp_path, buffers)
+    for like in (buffers, jax.eval_shape(jax.vmap(make), jnp.arange(3)), None):
+        loaded = jr.load(tmp_path, like)
+        assert bits(loaded) == bits(buffers)
+        assert all(x.sharding.shard_shape(x.shape)[:2] == (3, 1) for x in jax.tree.leaves(loaded))
 
 
-def test_any_truncated_or_missing_file_is_named(saved):
-    like, files = abstract("transitions"), [file for file in saved.rglob("*") if file.is_file()]
-    assert len(files) > 3
-    for file in files:
-        content = file.read_bytes()
-        file.write_bytes(content[: len(content) // 2])
-        with pytest.raises(ValueError, match=f"{file.name} is truncated"):
-            jr.load(saved, like)
-        file.unlink()
-        with pytest.raises(FileNotFoundError, match=f"{file.name} is missing"):
-            jr.load(saved, like)
-        file.write_bytes(content)
+@pytest.mark.portable
+def test_a_loaded_buffer_works_wherever_a_fresh_one_did(tmp_path):
+    everywhere = jax.NamedSharding(make_mesh((2,)), jax.sharding.PartitionSpec())
+    learn = jax.jit(lambda buffer, weight: weight * buffer.peek(2).data)
+    weight, buffer = jax.device_put(10, everywhere), holding([1, 2], 5)
+    jr.save(tmp_path, buffer)
+    for like in (buffer, jax.eval_shape(lambda: buffer), None):
+        assert learn(jr.load(tmp_path, like), weight).tolist() == [0, 10]
+
+    for place in (everywhere, jax.sharding.SingleDeviceSharding(jax.devices("cpu")[1])):
+        jr.save(tmp_path, like := jax.device_put(buffer, place))
+        loaded = jr.load(tmp_path, like)
+        assert all(x.committed and x.sharding == place for x in jax.tree.leaves(loaded))
+        assert bits(loaded) == bits(buffer)
 
 
-def test_a_newer_format_is_refused(saved):
-    (saved / "jaxreplay.json").write_text(json.dumps({"format": 99}))
-    with pytest.raises(ValueError, match=r"has format 99.*Upgrade"):
-        jr.load(saved, abstract("transitions"))
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_seeds_spread_over_a_mesh_stay_spread(kind, tmp_path):
+    by_seed = jax.NamedSharding(make_mesh((2,), kind=kind), jax.sharding.PartitionSpec("data"))
+    buffers = jax.device_put(jax.vmap(lambda x: holding([1, 2], 5).add(x))(jnp.arange(4)), by_seed)
+    jr.save(tmp_path, buffers)
+    loaded = jr.load(tmp_path, buffers)
+    assert bits(loaded) == bits(buffers)
+    assert all(x.sharding.is_equivalent_to(by_seed, x.ndim) for x in jax.tree.leaves(loaded))
+
+
+def test_leaves_on_the_host_go_to_and_from_an_ordinary_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "CHUNK_BYTES", 30)
+    items = {"a": np.arange(12).astype(jnp.bfloat16).reshape(6, 2), "b": np.arange(6)}
+    whole = jr.item_buffer(row(items, 0), 6).add(items)
+    small = jr.item_buffer({"a": None, "b": 0}, 6).add(items | {"a": None})
+    column = np.memmap(tmp_path / "column", np.uint16, "w+", shape=(6, 2)).view(jnp.bfloat16)
+
+    save_split(tmp_path / "split", small, Outside(whole, [{0: items["a"]}]), {"keys": 3})
+    assert bits(jr.load(tmp_path / "split", whole)) == bits(whole)
+    loaded, notes = load_split(tmp_path / "split", small.clear(), Outside(whole, [{0: column}]))
+    assert (bits((loaded, column)), notes) == (bits((small, items["a"])), {"keys": 3})
+
+    column[:], last = 7, max(tmp_path.glob("split/*/rows-1/c.*"))
+    last.write_bytes(last.read_bytes()[::-1])
+    with pytest.raises(ValueError, match="damaged"):
+        load_split(tmp_path / "split", small, Outside(whole, [{0: column}]))
+    assert (column == 7).all()
 
 
 def like(example=lambda step: step, capacity=18, **changes):
@@ -170,9 +218,9 @@ def like(example=lambda step: step, capacity=18, **changes):
         ({"example": lambda s: s.replace(extras={"y": s.extras["x"]})}, "extras.x.*extras.y"),
     ],
 )
-def test_another_kind_of_buffer_is_refused(saved, changes, message):
+def test_another_kind_of_buffer_is_refused(changes, message):
     with pytest.raises(ValueError, match=message):
-        jr.load(saved, like(**changes))
+        jr.load(FIXTURES / "format1" / "transitions", like(**changes))
 
 
 def test_misuse(tmp_path):
@@ -183,6 +231,9 @@ def test_misuse(tmp_path):
         jr.save(buffer, tmp_path)
     with pytest.raises(ValueError, match="is a URL"):
         jr.save("gs://bucket/replay", buffer)
+    (tmp_path / "file").touch()
+    with pytest.raises(NotADirectoryError, match="a checkpoint is a folder"):
+        jr.save(tmp_path / "file", buffer)
     with pytest.raises(FileNotFoundError, match="no checkpoint at"):
         jr.load(tmp_path / "nothing", buffer)
 
@@ -209,11 +260,11 @@ def test_buffers_survive_in_a_users_train_state(kind, sampler, tmp_path):
 
     @nnx.jit
     def observe(agent):
-        agent.replay.set_value(filled(kind, agent.replay.get_value()))
+        agent.replay.value = filled(kind, agent.replay.value)
 
     agent = Agent()
     observe(agent)
-    assert_close(agent.replay.get_value().top(5).probability, state["replay"].top(5).probability)
+    assert_close(agent.replay.value.top(5).probability, state["replay"].top(5).probability)
 
 
 def test_two_processes_add_sample_update_save_and_load(tmp_path):
@@ -234,12 +285,13 @@ def test_two_processes_add_sample_update_save_and_load(tmp_path):
             worker.kill()
     assert [worker.returncode for worker in workers] == [0, 0]
     results = [json.loads(output.splitlines()[-1]) for output in outputs]
-    assert results == [
-        {"size": 8, "data": [0, 1, 2, 3], "priorities": [1, 2, 3, 4], "default": 104},
-        {
+    for process, result in enumerate(results):
+        data = [100 * process + i for i in range(4)]
+        assert result == {
             "size": 8,
-            "data": [100, 101, 102, 103],
-            "priorities": [101, 102, 103, 104],
+            "data": data,
+            "priorities": [x + 1 for x in data],
             "default": 104,
-        },
-    ]
+            "own": [process],
+            "damage": ["OSError", "ValueError"][process],
+        }

@@ -1,157 +1,145 @@
-"""Saving and loading. The format is described in docs/architecture.md.
+"""Saving and loading. docs/checkpoints.md describes the format."""
 
-Orbax writes the arrays to a fresh folder. Replacing the manifest then commits the save in one
-step, and only after that is the previous folder removed.
-"""
-
-import json
+import contextlib
 import os
-import re
-import shutil
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, overload
 
 import jax
-from jax.experimental import multihost_utils
 
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.io import formats
-
-_MANIFEST = "jaxreplay.json"
-_FOLDER = re.compile(r"jaxreplay-(\d+)(\.orbax-checkpoint-tmp.*)?")
-# Orbax buffers whole chunks, so one chunk an array would double the memory. But glibc keeps freed
-# blocks of under 32 MB, so many small chunks would too.
-_CHUNK_BYTES = 2**26
+from jaxreplay._src.buffers.sharded import Shards
+from jaxreplay._src.io import containers, content, folders, formats
+from jaxreplay._src.io.folders import Manifest
+from jaxreplay._src.io.members import Members
+from jaxreplay._src.io.processes import Team
+from jaxreplay._src.io.rebuild import rebuild
+from jaxreplay._src.io.rows import Columns
 
 B = TypeVar("B", bound=Buffer)
+PathLike = str | os.PathLike[str]
+Notes = dict[str, Any]  # JSON that is saved beside a buffer
 
 
-def save(path: str | os.PathLike[str], buffer: Buffer) -> None:
+class Outside(NamedTuple):
+    """The leaves that a buffer keeps on the host. Its own tables lack them."""
+
+    like: Buffer  # the ordinary buffer that it stands for; may be abstract
+    columns: Sequence[Columns]  # for each core; keys are kept as their bits
+
+    @classmethod
+    def nothing(cls, like: Buffer) -> "Outside":
+        return cls(like, [{}] * len(like._router.cores))
+
+
+def save(path: PathLike, buffer: Buffer) -> None:
     """Write a buffer's content to the folder `path`, in a format that later releases can read.
 
-    An earlier checkpoint at `path` stays loadable until this one is whole. Call it outside `jit`,
-    and in every process of a distributed run.
+    An earlier checkpoint at `path` stays loadable until this one is whole, and saves to one path
+    take turns. Call it outside `jit`, and in every process that holds a part of the buffer.
     """
-    import orbax.checkpoint as ocp  # slow to import
-
-    root = _root(path, buffer, "buffer")
-    if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(buffer)):
-        raise TypeError("save needs a buffer with real contents. Call it outside jit and vmap.")
-    if root.exists() and not root.is_dir():
-        raise NotADirectoryError(f"{root} is a file, but a checkpoint is a folder.")
-    state = formats.export(buffer._router)
-    root.mkdir(parents=True, exist_ok=True)
-    earlier = [match for entry in root.iterdir() if (match := _FOLDER.fullmatch(entry.name))]
-    folder = root / f"jaxreplay-{max((int(match[1]) for match in earlier), default=0) + 1}"
-    _barrier("named")
-
-    chunked = {name: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES) for name in state}
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-        checkpointer.save(
-            folder,
-            args=ocp.args.PyTreeSave(state, chunked, ocdbt_target_data_file_size=2 * _CHUNK_BYTES),
-        )
-    if jax.process_index() == 0:
-        _commit(root, folder, formats.settings(buffer._router))
-        for match in earlier:
-            shutil.rmtree(root / match[0], ignore_errors=True)
-    _barrier("committed")
+    _check_buffer(buffer, "buffer")
+    save_split(path, buffer, Outside.nothing(buffer), {})
 
 
-def load(path: str | os.PathLike[str], like: B) -> B:
+@overload
+def load(path: PathLike, like: B) -> B: ...
+@overload
+def load(path: PathLike, like: None = None) -> Buffer: ...
+def load(path: PathLike, like: Buffer | None = None) -> Buffer:
     """Read a checkpoint that `save` wrote. The run goes on bit for bit, and old indices work.
 
     Args:
-        path: The folder.
+        path: The folder, which may be read-only.
         like: A buffer made with the same arguments; alpha, gamma and shares come from the file.
-            To spare its memory, pass `jax.eval_shape(make_buffer)`.
+            To spare its memory, pass `jax.eval_shape(make_buffer)`. Without it, the buffer is
+            rebuilt from the file, with dicts for any containers but dicts, lists and tuples.
 
     Raises:
         FileNotFoundError: There is no checkpoint, or one of its files is missing.
         ValueError: A file is damaged, the format is newer, or a setting differs from `like`'s.
+
+    Example:
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jaxreplay.save(folder, jaxreplay.item_buffer({"x": 0}, 8).add({"x": 7}))
+        ...     buffer = jaxreplay.load(folder)
+        >>> buffer.peek(1).data["x"].tolist()
+        [7]
     """
-    import orbax.checkpoint as ocp
-
-    root = _root(path, like, "like")
-    manifest = _read_manifest(root)
-    _check_settings(root, manifest["settings"], formats.settings(like._router))
-    folder = root / manifest["folder"]
-    _check_files(folder, manifest["files"])
-
-    placement = formats.placement(like._router) or jax.numpy.zeros(()).sharding  # the default
-    wanted = jax.eval_shape(formats.export, like._router)
-    onto = {name: ocp.ArrayRestoreArgs(sharding=placement) for name in wanted}
-    try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
-            flat = checkpointer.restore(folder, args=ocp.args.PyTreeRestore(restore_args=onto))
-    except Exception as error:  # Orbax raises bare Exceptions
-        raise ValueError(f"the arrays in {folder} cannot be read: {error}") from error
-    return like.replace(_router=formats.restore(like._router, flat))
+    if like is None:
+        return _load(_root(path), None, None)[0]
+    _check_buffer(like, "like")
+    return load_split(path, like, Outside.nothing(like))[0]
 
 
-def _root(path: str | os.PathLike[str], buffer: Any, name: str) -> Path:
-    if not isinstance(buffer, Buffer):
-        raise TypeError(f"{name}, after the path, must be a buffer, got {type(buffer).__name__}.")
-    if "://" in os.fspath(path):
-        raise ValueError(f"{path} is a URL. Use a local or mounted folder.")
-    return Path(path).expanduser().resolve()
+def save_split(path: PathLike, buffer: Buffer, outside: Outside, notes: Notes) -> None:
+    """`save`, for a buffer that may keep some leaves on the host."""
+    root, like = _root(path), outside.like._router
+    if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(buffer)):
+        raise TypeError("save needs a buffer with real contents. Call it outside jit and vmap.")
+    described = {
+        "settings": formats.settings(like),
+        "containers": [containers.describe(core.signature.spec) for core in like.cores],
+        "notes": notes,
+    } | ({"axis": like.axis_name} if isinstance(like, Shards) else {})
+
+    team = Team.of(Members.of(buffer._router))
+    with contextlib.ExitStack() as turn:
+        with team.together():
+            name = turn.enter_context(folders.replacing(root)) if team.leads else ""
+        folder = root / team.gather(name)[0]
+        with team.together():
+            content.write(folder, buffer._router, like, outside.columns)
+        with team.together(), turn:
+            if team.leads:
+                folders.commit(folder, described)
 
 
-def _barrier(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(f"jaxreplay save: {name}")
+def load_split(path: PathLike, buffer: B, outside: Outside) -> tuple[B, Notes]:
+    """`load`, which overwrites the host's columns once the whole checkpoint has been verified."""
+    return _load(_root(path), buffer, outside)
 
 
-def _commit(root: Path, folder: Path, settings: dict[str, Any]) -> None:
-    files = sorted(file for file in folder.rglob("*") if file.is_file())
-    sizes = {file.relative_to(folder).as_posix(): file.stat().st_size for file in files}
-    manifest = {
-        "format": formats.FORMAT,
-        "settings": settings,
-        "folder": folder.name,
-        "files": sizes,
-    }
-    draft = root / f"{_MANIFEST}.tmp"
-    with draft.open("w") as out:
-        json.dump(manifest, out, indent=1)
-        out.flush()
-        os.fsync(out.fileno())
-    draft.replace(root / _MANIFEST)
+def _load(root: Path, like: Any, given: Outside | None) -> tuple[Any, Notes]:
+    while True:
+        manifest = folders.read_manifest(root)
+        buffer = rebuild(root, manifest) if like is None else like
+        outside, team = given or Outside.nothing(buffer), Team.of(Members.of(buffer._router))
+        if like is not None:
+            _check_settings(root, manifest, outside.like)
+        try:
+            with team.together():
+                read = content.read(
+                    root, manifest, buffer._router, outside.like._router, outside.columns
+                )
+        except (OSError, ValueError):
+            overtaken = folders.read_manifest(root)["folder"] != manifest["folder"]
+            if "True" in team.gather(str(overtaken)):  # by a save, which removed these files
+                continue
+            raise
+        if len(set(team.gather(manifest["folder"]))) == 1:
+            router = content.restore(buffer._router, read)
+            return buffer.replace(_router=router), manifest.get("notes", {})
 
 
-def _read_manifest(root: Path) -> dict[str, Any]:
-    file = root / _MANIFEST
-    if not file.is_file():
-        raise FileNotFoundError(f"there is no checkpoint at {root}: {file} is missing.")
-    try:
-        manifest = json.loads(file.read_text())
-        if manifest["format"] <= formats.FORMAT:
-            return {key: manifest[key] for key in ("settings", "folder", "files")}
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{file} is truncated or damaged: {error!r}") from error
-    raise ValueError(
-        f"{root} has format {manifest['format']}, but this jaxreplay reads formats up to "
-        f"{formats.FORMAT}. Upgrade jaxreplay."
-    )
-
-
-def _check_settings(root: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
-    differences = [
-        f"{key} is {saved.get(key)!r} in the checkpoint but {wanted.get(key)!r} in `like`"
-        for key in saved | wanted
-        if saved.get(key) != wanted.get(key)
-    ]
-    if differences:
+def _check_settings(root: Path, manifest: Manifest, like: Buffer) -> None:
+    saved, wanted = manifest["settings"], formats.settings(like._router)
+    if differences := formats.differences(saved, wanted):
         raise ValueError(
             f"{root} holds another kind of buffer: {'; '.join(differences[:4])}. Make `like` "
-            f"with the arguments that made the saved buffer."
+            f"with the arguments that made the saved buffer. To change them, use "
+            f"jaxreplay.transfer(jaxreplay.load(path), like)."
         )
 
 
-def _check_files(folder: Path, sizes: dict[str, int]) -> None:
-    for name, size in sizes.items():
-        file = folder / name
-        if not file.is_file():
-            raise FileNotFoundError(f"the checkpoint is incomplete: {file} is missing.")
-        if (found := file.stat().st_size) != size:
-            raise ValueError(f"{file} is truncated or damaged: {found:,} bytes, not {size:,}.")
+def _check_buffer(buffer: Any, name: str) -> None:
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"{name}, after the path, must be a buffer, got {type(buffer).__name__}.")
+
+
+def _root(path: PathLike) -> Path:
+    if "://" in os.fspath(path):
+        raise ValueError(f"{path} is a URL. Use a local or mounted folder.")
+    return Path(path).expanduser().resolve()

@@ -1,18 +1,18 @@
-"""The names in a checkpoint, and their meanings. No other module knows them."""
+"""The names in a checkpoint, and their meanings. docs/checkpoints.md describes them."""
 
-from collections.abc import Callable
+import re
 from typing import Any
-
-import jax
-from jax import Array
 
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.describe import arguments_of
 from jaxreplay._src.buffers.pools import Pools
 from jaxreplay._src.buffers.routing import Router
 from jaxreplay._src.buffers.sharded import Shards
+from jaxreplay._src.inputs.spec import Leaf
 
-FORMAT = 1
+Settings = dict[str, Any]  # flat, with JSON values
+VMAPPED = "the vmapped axes"
+
 # A setting that is not listed here stays out of the file.
 _SETTINGS = [
     "storage",
@@ -30,11 +30,13 @@ _SETTINGS = [
     "new_priority",
     "segments",
 ]
+# These are written only where they differ from their defaults, which older files imply.
+_DEFAULTS = {"keep_final_obs": False, "align": "time", "evict": "oldest"}
 
 
-def settings(router: Router) -> dict[str, Any]:
-    """What a checkpoint must agree on, as a flat dict of JSON values."""
-    found: dict[str, Any] = {"the vmapped axes": list(router.stacked_axes)}
+def settings(router: Router) -> Settings:
+    """What a checkpoint and `like` must agree on."""
+    found: Settings = {VMAPPED: list(router.stacked_axes)}
     if isinstance(router, Pools):
         found |= {"storage": "mixture", "pools": list(router.names)}
         for name, core in zip(router.names, router.cores, strict=True):
@@ -46,72 +48,72 @@ def settings(router: Router) -> dict[str, Any]:
     return found
 
 
-def _core_settings(core: Core) -> dict[str, Any]:
+def _core_settings(core: Core) -> Settings:
     given, leaves = arguments_of(core), core.signature.spec.leaves
     found = {name: given[name] for name in _SETTINGS if name in given}
+    found |= {name: given[name] for name, x in _DEFAULTS.items() if given.get(name, x) != x}
     if "stacks" in given:
         found["frame_stack"] = list(given["stacks"])
     if "end_leaves" in given:
         found["episode_end"] = given["end_leaves"] and [leaves[i].path for i in given["end_leaves"]]
-    for i, leaf in enumerate(leaves):
-        found[f"leaf {i}"] = f"{leaf.path or 'the example'}: {leaf.dtype}{list(leaf.shape)}"
-    return found
+    return found | {f"leaf {i}": _spelled(leaf) for i, leaf in enumerate(leaves)}
 
 
-def _row_names(core: Core) -> list[str]:
-    """Of the table's leaves, and then of a transition's kind, which lies before the extras."""
-    paths = [leaf.path.partition(".")[0] for leaf in core.table.spec.leaves]
-    kind = len(paths)
-    if core.signature.STORAGE == "transitions":
-        kind = sum(path in ("obs", "action", "reward") for path in paths)
-    return [f"storage-rows-{i}" for i in (*range(kind), *range(kind + 1, len(paths) + 1), kind)]
+def _spelled(leaf: Leaf) -> str:
+    return f"{leaf.path or 'the example'}: {leaf.dtype}{list(leaf.shape)}"
 
 
-def _prefixes(router: Router) -> list[str]:
-    return [f"pools-{i}-" for i in range(len(router.names))] or [""]
+def by_core(settings: Settings) -> dict[str, Settings]:
+    """Each core's settings, under the prefix of its arrays' names."""
+    if settings["storage"] != "mixture":
+        return {"": {key: x for key, x in settings.items() if key != VMAPPED}}
+    heads = [f"pool {name!r}, " for name in settings["pools"]]
+    return {
+        f"pools-{i}-": {k.removeprefix(head): x for k, x in settings.items() if k.startswith(head)}
+        for i, head in enumerate(heads)
+    }
 
 
-def export(router: Router) -> dict[str, Array]:
-    """The logical content by name. Stored data is shared, not copied."""
-    arrays = {"shares": router.shares} if isinstance(router, Pools) else {}
-    for prefix, core in zip(_prefixes(router), router.cores, strict=True):
-        state = _on_each(router, Core.export)(core)
-        del state["storage"]["added"]
-        rows = *core.table.columns, state["storage"].pop("kind", None)
-        own = dict(zip(_row_names(core), rows, strict=True))
-        own |= {f"{part}-{name}": x for part in state for name, x in state[part].items()}
-        arrays |= {prefix + name: x for name, x in own.items() if x is not None}
-    return arrays
+def leaves_of(settings: Settings) -> list[Leaf]:
+    """The leaves of one core's example, with their dtypes as names."""
+    leaves: list[Leaf] = []
+    while (spelled := settings.get(f"leaf {len(leaves)}")) is not None:
+        if not (match := re.fullmatch(r"(?s)(.*): (\S+)\[([\d, ]*)\]", spelled)):
+            raise ValueError(f"the manifest is damaged: {spelled!r} describes no leaf.")
+        path, shape = match[1], tuple(map(int, re.findall(r"\d+", match[3])))
+        leaves.append(Leaf("" if path == "the example" else path, shape, match[2]))
+    return leaves
 
 
-def restore(like: Router, arrays: dict[str, Array]) -> Router:
-    cores = []
-    for prefix, core in zip(_prefixes(like), like.cores, strict=True):
-        *columns, kind = (arrays.get(prefix + name) for name in _row_names(core))
-        state: dict[str, Any] = {"storage": {"kind": kind}, "sampler": {}}
-        for name, x in arrays.items():
-            part, _, key = name.removeprefix(prefix).partition("-")
-            if name.startswith(prefix) and part in state and not key.startswith("rows"):
-                state[part][key] = x
-        restored = _on_each(like, core.restore)(state)
-        cores.append(restored.replace(table=core.table.replace(columns=tuple(columns))))
-    shares = {"shares": arrays["shares"]} if isinstance(like, Pools) else {}
-    return like.replace(cores=tuple(cores), **shares)
+def row_names(core: Core, settings: Settings) -> list[str]:
+    """For each leaf of the table, the array that holds it: the number is that of its setting."""
+    paths: list[str | None] = [leaf.path for leaf in leaves_of(settings)]
+    names = []
+    for leaf in core.table.spec.leaves:
+        names.append(f"rows-{(i := paths.index(leaf.path))}")
+        paths[i] = None  # a key with a dot can make two paths alike
+    return names
 
 
-def placement(router: Router) -> jax.sharding.Sharding | None:
-    """Where loaded arrays go, if that is known."""
-    if isinstance(router, Shards):
-        return jax.NamedSharding(router.mesh, router.split(len(router.stacked_axes)))
-    return getattr(router.cores[0].size, "sharding", None)
+def flattened(state: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """What `Core.export` gives, by the names of the arrays."""
+    return {f"{part}-{name}": x for part in state for name, x in state[part].items()}
 
 
-def _on_each(router: Router, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Compile a function of one core's arrays for every shard of every vmapped member."""
+def nested(arrays: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What `Core.restore` takes."""
+    return {
+        part: {k.removeprefix(f"{part}-"): x for k, x in arrays.items() if k.startswith(f"{part}-")}
+        for part in ("storage", "sampler")
+    }
 
-    def each(arrays: Any) -> Any:
-        return router.run(function, arrays, axis=None, joined=False)
 
-    for _ in router.stacked_axes:
-        each = jax.vmap(each)
-    return jax.jit(each)
+def differences(saved: Settings, wanted: Settings) -> list[str]:
+    def shown(settings: Settings, key: str) -> str:
+        return repr(settings.get(key, _DEFAULTS.get(key.rpartition(", ")[2])))
+
+    return [
+        f"{key} is {shown(saved, key)} in the checkpoint but {shown(wanted, key)} in `like`"
+        for key in saved | wanted
+        if saved.get(key) != wanted.get(key)
+    ]

@@ -1,0 +1,56 @@
+"""The members of a buffer: its shards, and the copies that `vmap` has stacked."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+from jax.sharding import AbstractMesh, NamedSharding, Sharding
+
+from jaxreplay._src.buffers.routing import Router
+from jaxreplay._src.buffers.sharded import Shards
+from jaxreplay._src.inputs.spec import Shape
+from jaxreplay._src.records import PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class Members:
+    """Hashable, so that it can be a static argument."""
+
+    axes: Shape  # the leading axes of every array: vmapped ones, and then that of the shards
+    shards: Shards | None  # without its cores
+    sharding: Sharding | None  # of those axes; None if the buffer is not bound to any device
+
+    @classmethod
+    def of(cls, router: Router) -> Self:
+        scalar = router.cores[0].added
+        if not isinstance(router, Shards):
+            return cls(scalar.shape, None, placement(scalar))
+        sharding = placement(scalar)
+        if sharding is None and router.mesh is not None:
+            sharding = NamedSharding(router.mesh, router.split(scalar.ndim - 1))
+        return cls(scalar.shape, router.replace(cores=()), sharding)
+
+    def each(self, function: Callable[..., Any], own: PyTree, *shared: PyTree) -> Any:
+        """`function(own, *shared)` for each member, which gets its own part of `own`."""
+
+        def run(own: PyTree) -> Any:
+            if self.shards is None:
+                return function(own, *shared)
+            return self.shards.run(function, own, *shared, axis=None, joined=False)
+
+        for _ in range(len(self.axes) - (self.shards is not None)):
+            run = jax.vmap(run)
+        return run(own)
+
+    def placements(self, tree: PyTree) -> PyTree:
+        """Where to put arrays that will replace those of `tree`."""
+        return jax.tree.map(lambda x: placement(x) or self.sharding, tree)
+
+
+def placement(x: Any) -> Sharding | None:
+    """The devices that an array, real or abstract, is bound to."""
+    bound = x.committed if isinstance(x, jax.Array) else isinstance(x, jax.ShapeDtypeStruct)
+    if not bound or isinstance(getattr(x.sharding, "mesh", None), AbstractMesh):
+        return None
+    return x.sharding

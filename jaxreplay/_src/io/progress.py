@@ -1,0 +1,13 @@
+"""A progress bar for work that turns out to be long."""
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+
+
+def progress(pieces: Iterable[T], doing: str, each: int, unit: str) -> Iterable[T]:
+    """`pieces`, each of which stands for so many `unit`s."""
+    return tqdm(pieces, doing, unit=f" {unit}", unit_scale=each, delay=2, leave=False)

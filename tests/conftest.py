@@ -5,7 +5,7 @@ import hypothesis
 import jax
 import pytest
 
-from tests.support.spellings import OLD_EMITTERS
+from tests.support.spellings import OLD_EMITTERS, SOUND_CACHE
 
 # Before any array exists. The tests of sharding use these even when there is an accelerator.
 jax.config.update("jax_num_cpu_devices", 8)
@@ -13,12 +13,15 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 # The tests spend most of their time compiling, so workers, subprocesses and later runs share the
 # compiled programs. Subprocesses read the environment, which this process has already read.
-CACHE = os.environ.setdefault(
-    "JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".jax_cache")
-)
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-jax.config.update("jax_compilation_cache_dir", CACHE)
-jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+if SOUND_CACHE:
+    default = str(Path(__file__).parents[1] / ".jax_cache")
+    folder = os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", default)
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    jax.config.update("jax_compilation_cache_dir", folder)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+else:
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    jax.config.update("jax_enable_compilation_cache", False)
 
 # A run that spares LLVM's optimizations also takes XLA's older code generator, which is quicker.
 # Tests that inspect a program undo that, by compiling it with `tests.support.hlo.compiled`.

@@ -14,6 +14,8 @@ from docs import make_api
 from tests.support.pages import ROOT, python_blocks
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# What a block may import that does not work on every supported version of JAX.
+LAGGING = {"import gymnax": "gymnax", "from flax import nnx": "flax.nnx"}
 MODULES = [m.name for m in pkgutil.walk_packages(jaxreplay.__path__, "jaxreplay.")]
 
 
@@ -23,6 +25,9 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "page"}
     for number, block in enumerate(python_blocks(page), 1):
+        for line, module in LAGGING.items():
+            if line in block:
+                pytest.importorskip(module, exc_type=ImportError)
         exec(compile(block, f"{page.name}, block {number}", "exec"), names)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import jaxreplay as jr
 from tests.support.driver import follow_the_model
-from tests.support.kinds import SAMPLERS, Items, Sequences, Transitions, every, these
+from tests.support.kinds import SAMPLERS, STORAGES, Items, Sequences, Transitions, every, these
 from tests.support.spellings import enable_x64
 
 
@@ -28,6 +28,34 @@ def test_mixtures_and_shards(kind, sampler, strict):
     follow_the_model(kind, sampler, normalize=normalize)
 
 
+@these(
+    ("reservoir", "proportional", True),
+    ("reservoir", "distinct"),
+    ("reservoir", "rank"),
+    ("lowest", "stored", True),
+    ("lowest", "proportional"),
+    ("lowest", "rank"),
+    ("goals", "uniform", True),
+    ("goals", "rank"),
+    ("team", "proportional", True),
+    ("episodes", "proportional", True),
+    ("episodes", "distinct"),
+    ("episodes", "rank"),
+    ("mixed_reservoir", "uniform"),
+    ("mixed_lowest", "proportional"),
+    ("mixed_goals", "proportional"),
+    ("mixed_team", "uniform"),
+    ("mixed_episodes", "stored"),
+    ("sharded_reservoir", "uniform"),
+    ("sharded_lowest", "stored"),
+    ("sharded_goals", "proportional"),
+    ("sharded_team", "uniform"),
+    ("sharded_episodes", "proportional"),
+)
+def test_evictions_goals_teams_and_aligned_windows(kind, sampler, strict):
+    follow_the_model(kind, sampler)
+
+
 @pytest.mark.parametrize(
     ("kind", "sampler"),
     [
@@ -41,6 +69,19 @@ def test_mixtures_and_shards(kind, sampler, strict):
         (Sequences(2, 3, episodes=False, rows=6), "uniform"),
         (Sequences(6, 3, rows=6), "stored"),
         (Sequences(1, 1, rows=1), "distinct"),
+        (Items(1, "reservoir"), "uniform"),
+        (Items(3, "lowest_priority"), "proportional"),
+        (Transitions("next_step", False, 2, 2, rows=6, keep_final_obs=True, goals=True), "uniform"),
+        (Transitions("same_step", True, 1, None, rows=3, keep_final_obs=True), "proportional"),
+        (Transitions("manual", True, 2, None, rows=5, agents="vector"), "uniform"),
+        (Transitions("same_step", False, 2, None, truncates=False, agents="no_discount"), "stored"),
+        (
+            Transitions("next_step", False, 2, None, truncates=False, agents="one_discount"),
+            "uniform",
+        ),
+        (Sequences(5, 5, rows=10, align="episode"), "proportional"),
+        (Sequences(2, 3, rows=6, align="episode"), "uniform"),
+        (Sequences(3, 1, within=True, rows=4, align="episode"), "uniform"),
     ],
     ids=str,
 )
@@ -49,7 +90,13 @@ def test_small_rings_with_single_steps_and_rollouts_longer_than_the_ring(kind, s
     follow_the_model(kind, SAMPLERS[sampler], times=(1, 1, 1, 1, 11))
 
 
-@every(samplers=["distinct", "stored", "rank"])
+@these(
+    *((kind, sampler) for kind in STORAGES for sampler in ("distinct", "stored", "rank")),
+    ("reservoir", "uniform"),
+    ("lowest", "proportional"),
+    ("goals", "uniform"),
+    ("episodes", "proportional"),
+)
 @pytest.mark.slow
 def test_with_x64(kind, sampler, strict):
     with enable_x64():

@@ -4,6 +4,8 @@ It uses only what `kind.make` returns, one eager call at a time, and always goes
 of a write. So a mutable front end needs only an adapter whose writes return the adapter itself.
 """
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ import jaxreplay as jr
 from tests.support.checks import assert_close
 from tests.support.draws import row
 from tests.support.kinds import ENVS, Items, Sequences, Transitions
-from tests.support.model import Model
+from tests.support.model import Model, id_of, zeros_like
 
 PRIORITIES = np.float32([0, 0.5, 0.5, -0.5, 1, 2, -2, 2.7, 7, np.nan, np.inf])
 BATCH = 8
@@ -29,13 +31,30 @@ def stack(trees):
 
 def operations_of(kind):
     """The names of the methods of `Run` that `kind` supports, repeated by how often to call."""
-    names = ["add"] * 6 + ["update"] * 4 + ["clear", "keep", "alpha", "get", "epoch"]
-    if isinstance(kind.storage, Items):
-        names += ["pop"] * (kind.shards == 1)
-    elif getattr(kind.storage, "episodes", True):
-        names += ["end"]
-    names += ["write_back"] * isinstance(kind.storage, Sequences)
+    storage = kind.storage
+    names = ["add"] * 7 + ["update"] * 4 + ["clear", "keep", "alpha", "get", "epoch"]
+    names += ["rewrite", "age", "index_of", "contents", "stats"]
+    if isinstance(storage, Items):
+        names += ["pop"] * (kind.shards == 1 and storage.evict == "oldest")
+    elif isinstance(storage, Sequences):
+        names += ["write_back"] + ["end", "episode_starts"] * storage.episodes
+    else:
+        names += ["end", "ahead"] + ["hindsight"] * 2 * storage.goals
     return names + ["shares", "clear_pool"] * (len(kind.pools) > 1)
+
+
+def reward_fn(achieved, desired):
+    """Depends on both, so that it shows which observation and which goal it was given."""
+    return (achieved % 4).astype(np.float32) - (achieved != desired).astype(np.float32) / 2
+
+
+def terminal_fn(achieved, desired):
+    return achieved == desired
+
+
+@functools.partial(jax.jit, static_argnames=("strategy", "terminal_fn", "n_step"))
+def relabel(buffer, batch, key, **options):
+    return jr.hindsight(buffer, batch, key, reward_fn, **options)
 
 
 class Run:
@@ -62,14 +81,30 @@ class Run:
         self.buffer = self.kind.add(self.buffer, steps, priority=priority, mask=mask)
         for pool, model in self.models.items():
             kept = map(tuple, np.argwhere(mask & self.kind.goes_to(pool, steps)))
-            model.add([(*divmod(at[1], ENVS), row(steps, at), float(priority[at])) for at in kept])
+            rows = [(*divmod(at[1], ENVS), row(steps, at), float(priority[at])) for at in kept]
+            model.add(rows, mask.size)
+            if getattr(self.kind.storage, "evict", "oldest") != "oldest":
+                model.keep_only(self.survivors(model))
+
+    def survivors(self, model):
+        """The items that outlast an add. A reservoir may keep any, so long as it keeps enough."""
+        capacity, kept = self.kind.storage.capacity, set()
+        for storage in model.storages:
+            ids = list(storage.examples())
+            if storage.evict == "reservoir":
+                chosen = set(ids) & set(self.kind.ids(self.everything().data).tolist())
+                assert len(chosen) == min(len(ids), capacity)
+            else:
+                chosen = sorted(ids, key=model.standing)[-capacity:]
+            kept.update(chosen)
+        return kept
 
     def update(self):
         index, ids = self.pick()
-        priorities = self.rng.choice(PRIORITIES, ROWS)
-        self.buffer = self.buffer.update_priorities(index, priorities)
+        priorities, mask = self.rng.choice(PRIORITIES, ROWS), self.rng.random(ROWS) < 0.8
+        self.buffer = self.buffer.update_priorities(index, priorities, mask=mask)
         for model in self.models.values():
-            model.update(ids, priorities.tolist())
+            model.update(np.array(ids)[mask].tolist(), priorities[mask].tolist())
         wanted = [self.priority.get(id, 0.0) for id in ids]
         assert_close(self.buffer.priorities(index), np.array(wanted))
 
@@ -121,9 +156,29 @@ class Run:
         index, ids = self.pick()
         x = self.kind.inputs(self.rng, (ROWS, self.kind.storage.length))["x"]
         self.buffer = self.buffer.update_steps(index, {"x": x})
+        self.overwrite(ids, {"x": x}, np.ones(x.shape[:2], bool))
+
+    def rewrite(self):
+        index, ids = self.pick()
+        storage = self.kind.storage
+        shape = (ROWS, storage.length) if isinstance(storage, Sequences) else (ROWS,)
+        new, mask = self.kind.inputs(self.rng, shape), self.rng.random(shape) < 0.8
+        if isinstance(storage, Transitions):
+            values = {"action": new.action, "reward": new.reward, "extras": new.extras}
+        else:
+            values = {"x": new["x"]}
+        self.buffer = self.buffer.update_data(index, values, mask=mask)
+        if mask.ndim == 1:
+            values, mask = row((values, mask), np.s_[:, None])
+        self.overwrite(ids, values, mask)
+
+    def overwrite(self, ids, values, mask):
+        """The model's side of a write of `[row, step]` values. In order, so the last row wins."""
         for i, example in self.live(ids):
             for t, stored in enumerate(example.rows):
-                stored["step"]["x"] = x[i, t]
+                if mask[i, t]:
+                    step, new = stored["step"], row(values, (i, t))
+                    stored["step"] = step | new if isinstance(step, dict) else step.replace(**new)
         for model in self.models.values():
             model.refresh()
 
@@ -137,6 +192,103 @@ class Run:
     def epoch(self):
         ids = self.check_rows(self.whole_epoch())
         assert sorted(filter(None, ids)) == sorted(self.examples)
+
+    def age(self):
+        (index, ids), examples = self.pick(), self.examples
+        wanted = [examples[id].age if id in examples else -1 for id in ids]
+        assert self.buffer.age(index).tolist() == wanted
+
+    def index_of(self):
+        """Slots are the library's business, so they are taken from the rows that it last showed."""
+        pool, held = self.choose(self.kind.pools), self.held
+        examples, ids = self.models[pool].examples, self.kind.ids(held.data).tolist()
+        holder = {s: id for s, id in zip(held.index.slot, ids, strict=True) if id in examples}
+        slots = self.rng.permutation(ROWS).astype(np.int32) - 3
+        index = self.buffer.index_of(slots, **({} if pool is None else {"pool": pool}))
+        wanted = [holder.get(slot, 0) for slot in slots]
+        wanted = [
+            id and id * (examples[id].shard == self.shard_of(i)) for i, id in enumerate(wanted)
+        ]
+        assert self.check_rows(jax.device_get(self.buffer.get(jax.device_get(index)))) == wanted
+        assert index.slot.tolist() == np.where(wanted, slots, -1).tolist()
+
+    def stats(self):
+        priorities = list(self.priority.values()) or [0.0]
+        # With an empty shard, the chances are those among the valid rows of a batch.
+        chances = np.array([p for p in self.probability.values() if p])
+        squares = np.sum((chances / chances.sum()) ** 2)
+        wanted = {
+            "size": len(self.examples),
+            "added": sum(model.added for model in self.models.values()),
+            "rejected_priorities": sum(model.rejected for model in self.models.values()),
+            "effective_size": squares and 1 / squares,
+            "mean_priority": np.mean(priorities),
+            "max_priority": max(priorities),
+        }
+        assert_close(dict(self.buffer.stats()), wanted)
+
+    def contents(self):
+        pool = self.choose(self.kind.pools)
+        steps, mask = jax.device_get(self.pool(pool).contents())
+        assert mask.ndim == (1 if isinstance(self.kind.storage, Items) else 2)
+        for shard, storage in enumerate(self.models[pool].storages):
+            again = self.kind.storage.model()
+            for at in map(tuple, np.argwhere(mask)):
+                if self.shard_of(at[-1], mask.shape[-1]) == shard:
+                    again.add(at[-1] % ENVS, row(steps, at), None)
+            if isinstance(self.kind.storage, Transitions):
+                self.check_round_trip(storage, again)
+            else:
+                for env in range(ENVS):
+                    assert_close(*([x["step"] for x in s.held(env)] for s in (again, storage)))
+
+    def episode_starts(self):
+        index, ids = self.pick()
+        wanted = np.zeros((ROWS, self.kind.storage.length), bool)
+        for i, example in self.live(ids):
+            wanted[i] = example.starts
+        assert_close(self.buffer.episode_starts(index), wanted)
+
+    def ahead(self):
+        (index, ids), storage = self.pick(), self.kind.storage.model()
+        left = np.zeros(ROWS, np.int32)
+        for i, example in self.live(ids):
+            left[i] = len(example.episode) - 1 - example.t
+        assert_close(self.buffer.steps_left(index), left)
+
+        offset = np.int32([self.rng.integers(-1, 4, ROWS), left, left + 1]).T
+        batch = jax.device_get(self.buffer.ahead(index, offset))
+        steps, later = {}, np.zeros(offset.shape, int)
+        for i, example in self.live(ids):
+            for j, n in enumerate(offset[i]):
+                if step := storage.ahead(example.episode, example.t, n):
+                    id = id_of(example.episode[example.t + n]["obs"])
+                    steps[i, j], later[i, j] = step, id * (id in self.examples)
+        assert list(map(tuple, np.argwhere(batch.valid))) == list(steps)
+        blank = zeros_like(row(batch.data, (0, 0)))
+        wanted = stack([steps.get(at, blank) for at in np.ndindex(offset.shape)])
+        assert_close(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch.data), wanted)
+        assert not batch.weight[~batch.valid].any()
+        assert ((batch.index.slot >= 0) == (later > 0)).all()
+        named = jax.device_get(self.buffer.get(row(batch.index, np.s_[:, 0])))
+        assert self.check_rows(named) == later[:, 0].tolist()
+
+    def hindsight(self):
+        (index, ids), storage = self.pick(), self.kind.storage.model()
+        strategy, terminal, returns = self.choose(
+            [("future", terminal_fn, {}), ("final", None, {"gamma": 0.25, "n_step": 2})]
+        )
+        before = jax.device_get(self.buffer.get(index))
+        options = {"strategy": strategy, "terminal_fn": terminal, **returns}
+        batch = jax.device_get(relabel(self.buffer, before, self.key(), **options))
+        assert_close(batch.replace(data=None), before.replace(data=None))
+        wanted = [row(before.data, i) for i in range(ROWS)]
+        for i, x in self.live(ids):
+            if (goal := batch.data.obs["desired_goal"][i]) > 0:  # stored goals are negative
+                reached = [stored["obs"]["achieved_goal"] for stored in x.episode[x.t + 1 :]]
+                assert goal in (reached if strategy == "future" else reached[-1:])
+                wanted[i] = storage.relabelled(x.episode, x.t, goal, reward_fn, terminal, **returns)
+        assert_close(batch.data, stack(wanted))
 
     # Helpers
 
@@ -176,6 +328,13 @@ class Run:
         indices, ids = zip(*rows, strict=True)
         return stack(indices), ids
 
+    def shard_of(self, position, rows=ROWS):
+        return position * self.kind.shards // rows
+
+    def everything(self):
+        """In order of priority, unless the buffer is sharded and so has no `top`."""
+        return self.whole_epoch() if self.kind.shards > 1 else jax.device_get(self.buffer.top(ROWS))
+
     def whole_epoch(self):
         index = jax.device_get(self.buffer.epoch(self.key(), ROWS))
         assert index.slot.shape == (1, ROWS)
@@ -196,14 +355,13 @@ class Run:
         examples, priority = self.examples, self.priority
         rejected = sum(model.rejected for model in self.models.values())
         assert (self.buffer.size, self.buffer.rejected_priorities) == (len(examples), rejected)
-
-        in_order = self.kind.shards == 1  # a sharded buffer has no `top`
-        self.held = held = jax.device_get(self.buffer.top(ROWS)) if in_order else self.whole_epoch()
+        assert self.buffer.added == sum(model.added for model in self.models.values())
+        self.held = held = self.everything()
         ids = self.check_rows(held)
         assert sorted(filter(None, ids)) == sorted(examples)
         priorities = [priority.get(id, 0.0) for id in ids]
         assert_close(self.buffer.priorities(held.index), np.array(priorities))
-        if in_order:
+        if self.kind.shards == 1:
             assert held.valid.tolist() == [i < len(examples) for i in range(ROWS)]
             assert priorities == sorted(priorities, reverse=True)
         self.probability = dict(zip(ids, held.probability.tolist(), strict=True))
@@ -233,11 +391,15 @@ class Run:
         return dict(zip(ranked, law, strict=True))
 
     def check_sample(self, laws):
-        batch = self.buffer.sample(self.key(), BATCH, beta=0.5, normalize=self.normalize)
+        returns = {}
+        if isinstance(self.kind.storage, Transitions):
+            n_step = np.int32(self.rng.integers(self.kind.storage.n_step) + 1)
+            returns = {"n_step": n_step, "gamma": self.choose([0.0, 0.5, 0.9])}
+        batch = self.buffer.sample(self.key(), BATCH, beta=0.5, normalize=self.normalize, **returns)
         batch = jax.device_get(batch)
-        ids = self.check_rows(batch)
+        ids = self.check_rows(batch, **returns)
         for i, id in enumerate(ids):
-            self.drawn[i * self.kind.shards // BATCH].append((row(batch.index, i), id))
+            self.drawn[self.shard_of(i, BATCH)].append((row(batch.index, i), id))
         ids = [id for id in ids if id]
         if getattr(self.sampler, "replace", True) is False:
             assert len(set(ids)) == len(ids)
@@ -255,19 +417,32 @@ class Run:
         assert_close(batch.probability[batch.valid], np.array([probability[id] for id in ids]))
         assert_close(batch.weight[batch.valid], np.array([weight[id] / divisor for id in ids]))
 
-    def check_rows(self, batch):
+    def check_rows(self, batch, **returns):
         """Checks that each row is an example of the model's or is blank, and returns their ids."""
         ids, examples = self.kind.ids(batch.data).tolist(), self.examples
         rows = batch.data, batch.in_episode
         blank = row((rows, batch.weight, batch.probability), ~batch.valid)
         assert not any(leaf.any() for leaf in jax.tree.leaves(blank))
         if valid := [ids[i] for i in np.flatnonzero(batch.valid)]:
-            wanted = stack([(examples[id].data, examples[id].in_episode) for id in valid])
-            assert_close(row(rows, batch.valid), wanted)
+            wanted = [(examples[id].data, examples[id].in_episode) for id in valid]
+            if returns:
+                redo = functools.partial(self.kind.storage.model().transition, **returns)
+                wanted = [(redo(examples[id].episode, examples[id].t), None) for id in valid]
+            assert_close(row(rows, batch.valid), stack(wanted))
         for i in np.flatnonzero(batch.valid):
             pool = self.kind.pools[0 if batch.index.pool is None else batch.index.pool[i]]
-            assert self.models[pool].examples[ids[i]].shard == i * self.kind.shards // len(ids)
+            assert self.models[pool].examples[ids[i]].shard == self.shard_of(i, len(ids))
         return ids
+
+    def check_round_trip(self, storage, again):
+        """`again`, a model that was given `contents()`, has the transitions of `storage`."""
+        before, after = storage.examples(), again.examples()
+        if not storage.flagless_end:
+            assert before.keys() <= after.keys()
+        if storage.stack is None:  # else the oldest steps, whose past is gone, become drawable
+            assert after.keys() <= before.keys()
+        for id in before.keys() & after.keys():
+            assert_close(after[id].data, before[id].data)
 
 
 def follow_the_model(kind, sampler, *, examples=5, operations=None, **options):

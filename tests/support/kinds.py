@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import numpy as np
 import pytest
 
@@ -24,6 +25,20 @@ MAIN_SAMPLERS = ["uniform", "proportional", "rank"]
 
 def _ids(rng, shape):
     return rng.integers(1, 2**31 - 1, shape, np.int32)
+
+
+def _tree(leaf):
+    return {"scout": leaf(), "pair": leaf(2)}
+
+
+# How to make rewards and discounts, given a function from trailing axes to a leaf.
+_TEAMS = {
+    None: (lambda leaf: leaf(),) * 2,
+    "vector": (lambda leaf: leaf(3),) * 2,
+    "tree": (_tree, _tree),
+    "one_discount": (_tree, lambda leaf: leaf()),
+    "no_discount": (_tree, lambda leaf: None),
+}
 
 
 class Kind:
@@ -61,13 +76,15 @@ class Kind:
 @dataclasses.dataclass(frozen=True)
 class Items(Kind):
     capacity: int = 11
+    evict: str = "oldest"
 
     def recipe(self):
         example = {"id": np.int32(0), "x": np.zeros(2, np.float32)}
-        return jr.item_buffer, example, self.capacity, {}
+        key = jax.random.key(1) if self.evict == "reservoir" else None
+        return jr.item_buffer, example, self.capacity, {"evict": self.evict, "key": key}
 
     def model(self):
-        return model.Items(self.capacity)
+        return model.Items(self.capacity, self.evict)
 
     def inputs(self, rng, shape):
         return {"id": _ids(rng, shape), "x": rng.normal(size=(*shape, 2)).astype(np.float32)}
@@ -87,6 +104,10 @@ class Transitions(Kind):
     stack: int | None = 3
     padding: str = "zero"
     rows: int = 9
+    keep_final_obs: bool = False
+    truncates: bool = True  # whether steps have that flag
+    goals: bool = False  # whether observations are dicts with goals
+    agents: str | None = None  # a key of `_TEAMS`
 
     def recipe(self):
         options = {
@@ -94,30 +115,45 @@ class Transitions(Kind):
             "autoreset": self.autoreset,
             "n_step": self.n_step,
             "gamma": 0.5,
-            "frame_stack": self.stack,
+            "frame_stack": {"id": self.stack} if self.goals and self.stack else self.stack,
             "padding": self.padding,
+            "keep_final_obs": self.keep_final_obs,
         }
         example = self.inputs(np.random.default_rng(0), ())
         return jr.transition_buffer, example, self.rows * ENVS, options
 
     def model(self):
         settings = self.autoreset, self.n_step, 0.5, self.stack, self.padding
-        return model.Transitions(self.rows, ENVS, *settings)
+        return model.Transitions(self.rows, ENVS, *settings, self.keep_final_obs)
 
     def inputs(self, rng, shape):
+        def observation():
+            ids = _ids(rng, shape)
+            if not self.goals:
+                return ids
+            return {"id": ids, "achieved_goal": ids, "desired_goal": -_ids(rng, shape)}
+
+        def reward(*axes):
+            return np.float32(rng.normal(size=(*shape, *axes)))
+
+        def discount(*axes):
+            return rng.choice(np.float32([1, 1, 1, 0, -1]), (*shape, *axes))
+
+        rewards, discounts = _TEAMS[self.agents]
         return jr.Step(
-            obs=_ids(rng, shape),
+            obs=observation(),
             action=_ids(rng, shape),
-            reward=np.float32(rng.normal(size=shape)),
+            reward=rewards(reward),
             terminated=rng.random(shape) < 0.12,
-            truncated=rng.random(shape) < 0.15,
-            final_obs=_ids(rng, shape) if self.final_obs else None,
+            truncated=rng.random(shape) < 0.15 if self.truncates else None,
+            final_obs=observation() if self.final_obs else None,
             extras={"x": rng.normal(size=(*shape, 2)).astype(np.float32)},
-            discount=rng.choice(np.float32([1, 1, 1, 0, -1]), shape),
+            discount=discounts(discount),
         )
 
     def ids(self, data):
-        return data.obs if self.stack is None else data.obs[..., -1]
+        ids = data.obs["id"] if self.goals else data.obs
+        return ids if self.stack is None else ids[..., -1]
 
     def input_ids(self, steps):
         return steps.action
@@ -130,6 +166,7 @@ class Sequences(Kind):
     episodes: bool = True
     within: bool = False
     rows: int = 10
+    align: str = "time"
 
     def recipe(self):
         options = {
@@ -138,12 +175,13 @@ class Sequences(Kind):
             "period": self.period,
             "episode_end": "done" if self.episodes else None,
             "within_episode": self.within,
+            "align": self.align,
         }
         example = {"id": np.int32(0), "done": False, "x": np.zeros(2, np.float32)}
         return jr.sequence_buffer, example, self.rows * ENVS, options
 
     def model(self):
-        settings = self.length, self.period, self.episodes, self.within
+        settings = self.length, self.period, self.episodes, self.within, self.align
         return model.Sequences(self.rows, ENVS, *settings)
 
     def inputs(self, rng, shape):
@@ -204,13 +242,21 @@ class Sharded(Wrapper):
 
 STORAGES = {"items": Items(), "transitions": Transitions(), "sequences": Sequences()}
 KINDS = {**STORAGES, "mixture": Mixed()}
-COMPOSITES = {
-    "mixture": Mixed(),
-    "mixed_transitions": Mixed(Transitions()),
-    "mixed_sequences": Mixed(Sequences()),
-    **{f"sharded_{name}": Sharded(kind) for name, kind in STORAGES.items()},
+VARIANTS = {
+    "reservoir": Items(evict="reservoir"),
+    "lowest": Items(evict="lowest_priority"),
+    "goals": Transitions("manual", stack=2, keep_final_obs=True, goals=True),
+    "team": Transitions("next_step", False, stack=None, keep_final_obs=True, agents="tree"),
+    "episodes": Sequences(align="episode"),
 }
-ALL = KINDS | COMPOSITES
+ALL = {
+    "mixture": Mixed(),
+    **{
+        prefix + name: wrap(kind)
+        for prefix, wrap in [("", lambda kind: kind), ("mixed_", Mixed), ("sharded_", Sharded)]
+        for name, kind in (STORAGES | VARIANTS).items()
+    },
+}
 
 # These pairs run on every supported version of JAX. The others are slow, except for items.
 _PORTABLE = {
@@ -223,21 +269,23 @@ _PORTABLE = {
 }
 
 
-def pair(kind, sampler):
+def pair(kind, sampler, portable=False):
     """Test parameters, marked by how often they run."""
     marks = [] if kind == "items" else [pytest.mark.slow]
-    if (kind, sampler) in _PORTABLE:
+    if portable or (kind, sampler) in _PORTABLE:
         marks = [pytest.mark.portable]
     return pytest.param(ALL[kind], SAMPLERS[sampler], id=f"{kind}-{sampler}", marks=marks)
 
 
 def every(storages=STORAGES, samplers=SAMPLERS):
     """Parametrize a test over `kind` and `sampler`."""
-    return these(*((kind, sampler) for kind in storages for sampler in samplers))
+    pairs = [(kind, sampler) for kind in storages for sampler in samplers]
+    # Eviction by priority refuses the samplers that keep none.
+    return these(*(p for p in pairs if "lowest" not in p[0] or p[1] not in ("uniform", "distinct")))
 
 
 def these(*pairs):
-    """As `every`, for some pairs of names."""
+    """As `every`, for some pairs of names. A third entry that is true makes a pair portable."""
     return pytest.mark.parametrize(("kind", "sampler"), [pair(*names) for names in pairs])
 
 

@@ -5,9 +5,11 @@ the unique number in their first observation.
 """
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
 import jaxreplay as jr
@@ -16,39 +18,63 @@ import jaxreplay as jr
 @dataclasses.dataclass
 class Example:
     data: Any
-    rows: list  # those that give it its first priority
+    rows: list  # a window's stored steps, or else the first alone
+    age: int
     in_episode: Any = None
+    starts: Any = None  # which steps of a window begin an episode
+    episode: Any = None  # a transition's episode, of which it is step `t`
+    t: int = 0
     shard: int = 0
 
 
+def zeros_like(tree):
+    return jax.tree.map(np.zeros_like, tree)
+
+
+def id_of(obs):
+    return int(obs["id"] if isinstance(obs, dict) else obs)
+
+
 class Items:
-    def __init__(self, capacity):
-        self.capacity, self.items = capacity, []
+    """Under any eviction but "oldest", it keeps everything until `Model.keep_only` is called."""
+
+    def __init__(self, capacity, evict="oldest"):
+        self.capacity, self.evict, self.items, self.offered = capacity, evict, [], 0
 
     def add(self, env, item, priority):
-        self.items = [*self.items, {"step": item, "priority": priority}][-self.capacity :]
+        self.items.append({"step": item, "priority": priority, "at": self.offered})
+        self.offered += 1
+        if self.evict == "oldest":
+            self.items = self.items[-self.capacity :]
 
     def clear(self):
         self.items = []
 
+    def held(self, env):
+        return self.items
+
     def examples(self):
-        return {int(row["step"]["id"]): Example(row["step"], [row]) for row in self.items}
+        return {
+            id_of(row["step"]): Example(row["step"], [row], self.offered - 1 - row["at"])
+            for row in self.items
+        }
 
 
 class Transitions:
     """Episodes as lists of rows; a row without a step holds only an observation."""
 
-    def __init__(self, rows, envs, autoreset, n_step, gamma, stack, padding):
+    def __init__(self, rows, envs, autoreset, n_step, gamma, stack, padding, keep_final_obs=False):
         self.__dict__.update(locals())
         self.episodes = [[[]] for _ in range(envs)]
         self.written, self.cleared = [0] * envs, [0] * envs
         self.resets_next = [False] * envs
+        self.flagless_end = False  # whether `end` did something that no step could have said
 
     def _row(self, env, obs, step=None, priority=None):
         row = {"obs": obs, "step": step, "priority": priority, "at": self.written[env]}
         self.episodes[env][-1].append(row)
         self.written[env] += 1
-        if step is None or step.terminated:
+        if step is None or (step.terminated and not self.keep_final_obs):
             self.episodes[env].append([])
 
     def add(self, env, step, priority):
@@ -63,39 +89,75 @@ class Transitions:
             self._row(env, step.obs)
         else:
             self._row(env, step.obs, step, priority)
-            if truncated:
+            if truncated or (step.terminated and self.keep_final_obs):
                 self._row(env, step.final_obs)
 
     def end(self, env, final_obs=None):
+        episode = self.episodes[env][-1]
+        if episode:
+            self.flagless_end |= episode[-1]["step"].truncated is None
+        else:
+            self.flagless_end |= bool(self.resets_next[env])  # the dummy step never comes
         self.resets_next[env] = False
-        if self.episodes[env][-1] and final_obs is not None:
+        if episode and final_obs is not None:
             self._row(env, final_obs)
-        elif self.episodes[env][-1]:
-            self.episodes[env][-1][-1]["step"] = None
+        elif episode:
+            episode[-1]["step"] = None
             self.episodes[env].append([])
 
     def clear(self):
-        self.cleared = list(self.written)
+        self.cleared, self.flagless_end = list(self.written), False
 
     def _stacked(self, episode, t):
+        """Of an observation with goals, only "id" is stacked."""
+        obs = episode[t]["obs"]
         if self.stack is None:
-            return episode[t]["obs"]
-        pad = episode[0]["obs"] * (self.padding == "repeat")
-        return [episode[i]["obs"] if i >= 0 else pad for i in range(t - self.stack + 1, t + 1)]
+            return obs
+        pad = id_of(episode[0]["obs"]) * (self.padding == "repeat")
+        times = range(t - self.stack + 1, t + 1)
+        frames = np.array([id_of(episode[i]["obs"]) if i >= 0 else pad for i in times])
+        return obs | {"id": frames} if isinstance(obs, dict) else frames
 
-    def _transition(self, episode, t):
-        first, reward, discount, last = episode[t]["step"], 0.0, 1.0, t
-        while last < min(t + self.n_step, len(episode)) and (step := episode[last]["step"]):
-            reward += discount * step.reward
-            discount *= self.gamma * (1 if step.discount is None else step.discount)
+    def transition(self, episode, t, n_step=None, gamma=None):
+        """The transition from step `t`, or None if its future has yet to come."""
+        n_step, gamma = n_step or self.n_step, self.gamma if gamma is None else gamma
+        first, last = episode[t]["step"], t
+        # Rewards and discounts are flat vectors here, with an entry for each agent or one for all.
+        reward, discount = 0.0, 1.0
+        while last < min(t + n_step, len(episode)) and (step := episode[last]["step"]):
+            reward = reward + discount * _flat(step.reward)
+            discount = discount * gamma * (1 if step.discount is None else _flat(step.discount))
             if step.terminated:
-                discount = 0.0
+                discount, last = 0 * discount, last + self.keep_final_obs
                 break
             last += 1
         if last == len(episode):
             return None
-        obs, next_obs = (np.array(self._stacked(episode, i)) for i in (t, last))
+        reward = _shaped(reward, first.reward)
+        discount = discount if first.discount is None else _shaped(discount, first.discount)
+        obs, next_obs = self._stacked(episode, t), self._stacked(episode, last)
         return jr.Transition(obs, first.action, reward, discount, next_obs, first.extras)
+
+    def ahead(self, episode, t, offset):
+        """The step `offset` after `t`, or None."""
+        if not t <= t + offset < len(episode):
+            return None
+        step, following = episode[t + offset]["step"], episode[t + offset + 1 :]
+        if step is None:
+            step = zeros_like(episode[t]["step"])
+        elif step.truncated is not None:
+            cut = bool(following) and following[0]["step"] is None and not step.terminated
+            step = step.replace(truncated=np.bool_(cut))
+        return step.replace(obs=self._stacked(episode, t + offset), final_obs=None)
+
+    def relabelled(self, episode, t, goal, reward_fn, terminal_fn, **returns):
+        """The transition from step `t`, had the whole episode been played for `goal`."""
+        again = [row | {"obs": row["obs"] | {"desired_goal": goal}} for row in episode]
+        for row, after in itertools.pairwise(again):
+            achieved, step = after["obs"]["achieved_goal"], row["step"]
+            terminated = terminal_fn(achieved, goal) if terminal_fn else step.terminated
+            row["step"] = step.replace(reward=reward_fn(achieved, goal), terminated=terminated)
+        return self.transition(again, t, **returns)
 
     def examples(self):
         found = {}
@@ -104,37 +166,70 @@ class Transitions:
             for episode in self.episodes[env]:
                 for t, row in enumerate(episode):
                     kept = episode[max(0, t - (self.stack or 1) + 1)]["at"] >= oldest
-                    if kept and row["step"] and (example := self._transition(episode, t)):
-                        found[int(row["obs"])] = Example(example, [row])
+                    if kept and row["step"] and (data := self.transition(episode, t)):
+                        age = self.written[env] - 1 - row["at"]
+                        found[id_of(row["obs"])] = Example(data, [row], age, episode=episode, t=t)
         return found
 
 
+def _flat(tree):
+    return np.hstack(jax.tree.leaves(tree)).astype(np.float64)
+
+
+def _shaped(flat, like):
+    leaves, structure = jax.tree.flatten(like)
+    parts = np.split(flat, np.cumsum([np.size(x) for x in leaves])[:-1])
+    return structure.unflatten(p.reshape(np.shape(x)) for p, x in zip(parts, leaves, strict=True))
+
+
 class Sequences:
-    def __init__(self, rows, envs, length, period, episodes, within):
+    def __init__(self, rows, envs, length, period, episodes, within, align="time"):
         self.__dict__.update(locals())
-        self.clear()
+        self.log, self.cleared = [[] for _ in range(envs)], [0] * envs
 
     def add(self, env, step, priority):
-        self.log[env].append({"step": step, "priority": priority, "last": bool(step["done"])})
+        log = self.log[env]
+        place = 0 if not log or log[-1]["last"] else log[-1]["place"] + 1
+        log.append({"step": step, "priority": priority, "last": bool(step["done"]), "place": place})
 
     def end(self, env, final_obs=None):
         if self.log[env]:
             self.log[env][-1]["last"] = True
 
     def clear(self):
-        self.log = [[] for _ in range(self.envs)]
+        self.cleared = [len(log) for log in self.log]
+
+    def held(self, env):
+        return self.log[env][self.cleared[env] :][-self.rows :]
+
+    def _window(self, env, start):
+        """The window that starts there, or None."""
+        rows = self.log[env][start : start + self.length]
+        own = [row for i, row in enumerate(rows) if not any(r["last"] for r in rows[:i])]
+        if self.align == "episode":
+            rows, place, complete = own, rows[0]["place"], own[-1]["last"]
+        else:
+            place, complete = start - self.cleared[env], False
+        complete = complete or len(rows) == self.length
+        if place % self.period or not complete or (self.within and len(own) < self.length):
+            return None
+        padding = self.length - len(rows)
+        steps = [row["step"] for row in rows] + [zeros_like(rows[0]["step"])] * padding
+        return Example(
+            data={name: np.array([step[name] for step in steps]) for name in steps[0]},
+            rows=rows,
+            age=len(self.log[env]) - 1 - start,
+            in_episode=np.arange(self.length) < len(own) if self.episodes else None,
+            starts=[row["place"] == 0 for row in rows] + [False] * padding,
+        )
 
     def examples(self):
-        found = {}
-        for log in self.log:
-            for start in range(0, len(log) - self.length + 1, self.period):
-                rows = log[start : start + self.length]
-                mask = [not any(row["last"] for row in rows[:i]) for i in range(self.length)]
-                if start >= len(log) - self.rows and (all(mask) or not self.within):
-                    data = {k: np.array([row["step"][k] for row in rows]) for k in rows[0]["step"]}
-                    in_episode = np.array(mask) if self.episodes else None
-                    found[int(data["id"][0])] = Example(data, rows, in_episode)
-        return found
+        return {
+            id_of(log[start]["step"]): window
+            for env, log in enumerate(self.log)
+            for start in range(len(log) - len(self.held(env)), len(log))
+            if (window := self._window(env, start))
+        }
 
 
 class Model:
@@ -145,7 +240,7 @@ class Model:
         self.prioritized = not isinstance(sampler, jr.Uniform)
         self.alpha = getattr(sampler, "alpha", 0.0)
         self.priority, self.born = {}, {}
-        self.seen, self.rejected, self.calls = 1.0, 0, 0
+        self.seen, self.rejected, self.calls, self.added = 1.0, 0, 0, 0
         self.refresh()
 
     def _accept(self, priority):
@@ -157,8 +252,9 @@ class Model:
         self.seen = max(self.seen, abs(priority))
         return abs(priority)
 
-    def add(self, rows):
-        """`rows`: (shard, env, item, priority) in order."""
+    def add(self, rows, offered):
+        """`rows`: (shard, env, item, priority) in order. `offered` counts masked rows too."""
+        self.added += offered
         given = [self._accept(priority) for *_, priority in rows]
         for (shard, env, item, _), priority in zip(rows, given, strict=True):
             self.storages[shard].add(env, item, priority)
@@ -184,6 +280,11 @@ class Model:
             for id, example in self.examples.items()
         }
         self.born = {id: self.born.get(id, self.calls) for id in self.examples}
+
+    def keep_only(self, ids):
+        for storage in self.storages:
+            storage.items = [row for row in storage.items if id_of(row["step"]) in ids]
+        self.refresh()
 
     def update(self, ids, priorities):
         best = {}

@@ -13,6 +13,7 @@ SECTIONS = {
     "Constructors": ["item_buffer", "transition_buffer", "sequence_buffer", "mixture", "sharded"],
     "Samplers": ["Uniform", "Proportional", "RankBased", "Sampler"],
     "Operations": ["Buffer", "Mixture", "add", "sample", "update_priorities"],
+    "Python loops": ["ReplayMemory"],
     "Records": ["Batch", "Index", "Step", "Transition"],
     "Helpers": ["hindsight", "frame_history", "FrameHistory", "pad", "save", "load"],
 }
@@ -58,6 +59,8 @@ def build() -> str:
     text = "# API reference\n\n`make api` builds this page from the docstrings.\n\n"
     for title, names in SECTIONS.items():
         text += f"## {title}\n\n" + "".join(entry(n, getattr(jaxreplay, n), 3) for n in names)
+        if title == "Python loops":
+            text += entry("gymnasium.record", jaxreplay.gymnasium.record, 3)
     return text.rstrip() + "\n"
 
 

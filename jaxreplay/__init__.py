@@ -1,11 +1,13 @@
 """Experience replay for JAX. Only the names exported here are public."""
 
+from jaxreplay import gymnasium as gymnasium
 from jaxreplay._src.buffers.base import Buffer, add, sample, update_priorities
 from jaxreplay._src.buffers.mixture import Mixture, mixture
 from jaxreplay._src.buffers.sharded import sharded
 from jaxreplay._src.constructors import item_buffer, sequence_buffer, transition_buffer
 from jaxreplay._src.frames import FrameHistory, frame_history
 from jaxreplay._src.hindsight import hindsight
+from jaxreplay._src.host.memory import ReplayMemory
 from jaxreplay._src.inputs.pad import pad
 from jaxreplay._src.io.checkpoint import load, save
 from jaxreplay._src.records import Batch, Index, Step, Transition
@@ -22,6 +24,7 @@ __all__ = [
     "Mixture",
     "Proportional",
     "RankBased",
+    "ReplayMemory",
     "Sampler",
     "Step",
     "Transition",

@@ -105,7 +105,10 @@ class Router(struct.PyTreeNode):
 
         def change(core: Core, index: Index | None, *args: PyTree) -> dict[str, Any]:
             new = op(core, *self._own(i, core, index), *args)
-            chex.assert_trees_all_equal_shapes_and_dtypes(core, new)
+            # A table on the host lists its writes, so its structure changes.
+            chex.assert_trees_all_equal_shapes_and_dtypes(
+                *(x.replace(table=None) for x in (core, new))
+            )
             names = [
                 x.name for x in dataclasses.fields(core) if x.metadata.get("pytree_node", True)
             ]

@@ -84,6 +84,16 @@ def wrap_key_data(bits: Array, dtype: Any) -> Array:
     return jax.random.wrap_key_data(bits, impl=dtype._impl)
 
 
+def bind(equation: Any, inputs: list[Any]) -> list[Any]:
+    """Run one equation of a jaxpr."""
+    primitive = equation.primitive
+    params = primitive.get_bind_params(equation.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    with equation.ctx.manager:
+        result = primitive.bind(*functions, *inputs, **params)
+    return result if primitive.multiple_results else [result]
+
+
 def trace_of(value: Any) -> Any:
     """The transformation that is tracing `value`, or None."""
     return getattr(value, "_trace", None)

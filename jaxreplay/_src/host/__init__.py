@@ -1,0 +1,1 @@
+"""`ReplayMemory` and what it is made of: the only mutable code."""

@@ -1,0 +1,18 @@
+import itertools
+
+import pytest
+
+from jaxreplay._src.host import tables
+
+
+@pytest.fixture
+def stores(tmp_path):
+    """Gives the argument `store` by name: a new folder each time, for "files"."""
+    numbers = itertools.count()
+    return lambda name: tmp_path / f"store{next(numbers)}" if name == "files" else name
+
+
+@pytest.fixture
+def all_large(monkeypatch):
+    """Host stores take the tiny leaves of the shared kinds too, all but the flags."""
+    monkeypatch.setattr(tables, "LARGE", 2)

@@ -1,0 +1,81 @@
+"""What the tests of `ReplayMemory` share."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+import jaxreplay as jr
+from tests.support.kinds import Wrapper
+
+STORES = ["device", "host", "files"]
+KEYED = ("sample", "epoch")
+
+
+class AsBuffer:
+    """A memory with a buffer's calling conventions, for the driver."""
+
+    def __init__(self, memory):
+        self.memory = memory
+
+    def __getattr__(self, name):
+        member = getattr(self.memory, name)
+
+        def call(*args, **options):
+            result = member(*args[name in KEYED :], **options)
+            return (self, result) if name == "pop" else self if result is None else result
+
+        return call if callable(member) else member
+
+
+@dataclasses.dataclass(frozen=True)
+class Remembered(Wrapper):
+    """`inner`, which may be a mixture or sharded, in a memory."""
+
+    store: Callable = lambda: "device"
+
+    shards = property(lambda self: self.inner.shards)
+    pools = property(lambda self: self.inner.pools)
+
+    def make(self, sampler, capacity=None):
+        return AsBuffer(jr.ReplayMemory(self.inner.make, sampler, capacity, store=self.store()))
+
+    def add(self, buffer, steps, mask=True, **options):
+        for pool in self.pools:
+            buffer.add(steps, pool=pool, mask=mask & self.goes_to(pool, steps), **options)
+        return buffer
+
+    def goes_to(self, pool, steps):
+        return self.inner.goes_to(pool, steps)
+
+
+def assert_same(got, wanted):
+    """Equal in structure, dtypes and values, apart from the rounding of sums and powers."""
+    assert jax.tree.structure(got) == jax.tree.structure(wanted)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
+        assert (a.shape, a.dtype) == (b.shape, b.dtype)
+        if a.dtype == np.float32:
+            np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6)
+        else:
+            np.testing.assert_array_equal(a, b)
+
+
+@contextlib.contextmanager
+def compilations():
+    """A list of the programs that are lowered, whether or not a cache on disk then has them."""
+    seen, logger = [], logging.getLogger("jax")
+
+    class Listener(logging.Handler):
+        def emit(self, record):
+            if record.getMessage().startswith("Compiling "):
+                seen.append(record.getMessage().split()[1])
+
+    logger.addHandler(listener := Listener())
+    try:
+        with jax.log_compiles():
+            yield seen
+    finally:
+        logger.removeHandler(listener)

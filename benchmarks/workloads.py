@@ -10,7 +10,7 @@ import jax
 from jax import Array
 
 import jaxreplay
-from benchmarks import agent, images, sequences
+from benchmarks import agent, images, layer, sequences
 from benchmarks.peers import FLASHBAX_DEVICES, HAS_CPPRB
 from benchmarks.reference import PROPORTIONAL, RANK, UNIFORM, Reference, errors, full_buffer, items
 from benchmarks.timing import Contender, scanned
@@ -202,6 +202,14 @@ WORKLOADS = {
             [Target(f"ours {op}", f"flashbax {op}") for op in ("add", "step")],
         )
         for time in (1, 2, 100)
+    },
+    **{
+        f"layer-{name}": Workload(
+            f"jaxreplay.flashbax, {case.title}",
+            functools.partial(layer.field, case),
+            [Target("ours", "flashbax", case.times)],
+        )
+        for name, case in layer.CASES.items()
     },
     "dqn": Workload("DQN example, 2^20 (needs gymnax)", _dqn, [Target("ours", "uniform", 0.85)]),
     "scaling": Workload(

@@ -1,4 +1,4 @@
-"""Each of flashbax's constructors and ours, as docs/flashbax.md pairs them, on the same data."""
+"""Each of flashbax's constructors beside the native one that docs/flashbax.md maps it to."""
 
 import flashbax as fbx
 import jax

@@ -1,0 +1,1 @@
+"""flashbax's interface, over our buffers."""

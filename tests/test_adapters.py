@@ -1,29 +1,31 @@
-"""The recipes of docs/episodes.md, on real environments."""
+"""The recipes of docs/episodes.md and docs/goals.md, on real environments."""
 
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxreplay as jr
-from tests.kinds import keys, row
-from tests.test_docs import ROOT, python_blocks
+from tests.support.draws import keys, row
+from tests.support.pages import ROOT, python_blocks
 
 ENVS = 2
 RECIPES = {"Step": jr.Step, "jax": jax, "jnp": jnp, "np": np}
-for block in python_blocks(ROOT / "docs" / "episodes.md"):
-    if block.startswith("def from_"):
-        exec(block, RECIPES)
+for page in "episodes.md", "goals.md":
+    for block in python_blocks(ROOT / "docs" / page):
+        if block.startswith("def from_"):
+            exec(block, RECIPES)
 
 
-def transitions(steps, autoreset):
+def transitions(steps, autoreset, masks=None, **options):
     """All that can be drawn, with gamma 0.5."""
     envs = len(steps[0].terminated)
     buffer = jr.transition_buffer(
-        row(steps[0], 0), 500, num_envs=envs, autoreset=autoreset, gamma=0.5
+        row(steps[0], 0), 500, num_envs=envs, autoreset=autoreset, gamma=0.5, **options
     )
-    for step in steps:
-        buffer = buffer.add(step)
+    for step, mask in zip(steps, masks or [None] * len(steps), strict=True):
+        buffer = buffer.add(step, mask=mask)
     top = jax.device_get(buffer.top(500))
     return row(top.data, top.valid)
 
@@ -43,19 +45,59 @@ def gymnasium_steps(envs, recipe):
     return steps
 
 
-@pytest.mark.parametrize(
-    ("mode", "recipe", "autoreset", "count"),
-    [
-        ("NextStep", "from_gymnasium", "next_step", 18),
-        ("SameStep", "from_gymnasium_same_step", "same_step", 24),
-    ],
-)
-def test_gymnasium(mode, recipe, autoreset, count):
-    import gymnasium as gym
+class Nested(gym.ObservationWrapper):
+    """CartPole in a Dict that holds a Tuple as long as the batch of environments."""
 
-    envs = gym.make_vec("CartPole-v1", ENVS, "sync", {"autoreset_mode": mode}, max_episode_steps=3)
+    def __init__(self, env):
+        super().__init__(env)
+        half = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        spaces = {"side": gym.spaces.Discrete(2), "halves": gym.spaces.Tuple((half, half))}
+        self.observation_space = gym.spaces.Dict(spaces)
+
+    def observation(self, obs):
+        return {"side": int(obs[0] > 0), "halves": (obs[:2], obs[2:])}
+
+
+def unnested(t):
+    for obs in t.obs, t.next_obs:
+        assert (obs["side"] == (obs["halves"][0][:, 0] > 0)).all()
+    return t.replace(obs=np.hstack(t.obs["halves"]), next_obs=np.hstack(t.next_obs["halves"]))
+
+
+SPACES = pytest.mark.parametrize(
+    ("wrap", "unwrap"), [(gym.Wrapper, lambda t: t), (Nested, unnested)], ids=["box", "nested"]
+)
+
+
+@SPACES
+@pytest.mark.parametrize(
+    ("mode", "recipe", "count"),
+    [("NextStep", "from_gymnasium", 18), ("SameStep", "from_gymnasium_same_step", 24)],
+)
+def test_gymnasium(mode, recipe, count, wrap, unwrap):
+    options = {"wrappers": [wrap], "max_episode_steps": 3}
+    envs = gym.make_vec("CartPole-v1", ENVS, "sync", {"autoreset_mode": mode}, **options)
     envs.reset(seed=0)
-    check_cartpole(transitions(gymnasium_steps(envs, recipe), autoreset), count)
+    t = transitions(gymnasium_steps(envs, recipe), envs.metadata["autoreset_mode"])
+    check_cartpole(unwrap(t), count)
+
+
+@SPACES
+def test_gym_make(wrap, unwrap):
+    env, steps = wrap(gym.make("CartPole-v1", max_episode_steps=3)), []
+    obs, _ = env.reset(seed=0)
+    for _ in range(12):
+        result = env.step(1)
+        steps.append(RECIPES["from_gym_make"](obs, 1, result))
+        obs = env.reset()[0] if result[3] else result[0]
+    check_cartpole(unwrap(transitions(steps, "manual")), 12)
+
+
+def test_gymnasium_stacks_frames_on_the_first_axis_and_we_on_the_last():
+    env = gym.wrappers.FrameStackObservation(gym.make("CartPole-v1"), 3, padding_type="zero")
+    first, theirs = env.reset(seed=0)[0][-1], env.step(0)[0]
+    history = jr.frame_history(first[None], 3, autoreset="manual").push(theirs[-1:], False)
+    np.testing.assert_array_equal(jnp.moveaxis(history.stack, -1, 1), theirs[None])
 
 
 def test_gymnax():
@@ -79,6 +121,26 @@ def test_envpool():
 
 
 @pytest.mark.adapters
+def test_asynchronous_envpool():
+    import envpool
+
+    envs = envpool.make_gymnasium("CartPole-v1", num_envs=4, batch_size=2, max_episode_steps=3)
+    obs, action, sent = np.zeros((4, 4), np.float32), np.ones(4, int), np.zeros(4, bool)
+    steps, masks = [], []
+    envs.async_reset()
+    for _ in range(40):
+        result = envs.recv()
+        step, mask = RECIPES["from_envpool_async"](obs.copy(), action, sent, result)
+        steps.append(step), masks.append(mask)
+        came = result[-1]["env_id"]
+        obs[came], sent[came] = result[0], True
+        envs.send(action[came], came)
+    # All but an environment's last step can be drawn, unless they are dummies: every fourth.
+    count = sum(t % 4 != 3 for taken in np.sum(masks, 0) for t in range(taken - 1))
+    check_cartpole(transitions(steps, "next_step", masks), count)
+
+
+@pytest.mark.adapters
 def test_brax():
     from brax import envs
 
@@ -94,21 +156,85 @@ def test_brax():
 
 
 @pytest.mark.adapters
-def test_jumanji():
+@pytest.mark.parametrize("full_reset", [False, True])
+def test_playground(full_reset):
+    from mujoco_playground import registry, wrapper
+
+    env = registry.load("CartpoleBalance", config_overrides={"impl": "jax"})
+    env, steps = wrapper.wrap_for_brax_training(env, episode_length=3, full_reset=full_reset), []
+    state = jax.jit(env.reset)(jax.random.split(jax.random.PRNGKey(0), ENVS))
+    step, action = jax.jit(env.step), jnp.ones((ENVS, 1))
+    for _ in range(12):
+        after = step(state, action)
+        steps.append(RECIPES["from_playground"](state, action, after, 3))
+        state = after
+    assert state.done.all() and state.info["truncation"].any() != full_reset
+    t = transitions(steps, "same_step")
+    assert len(t.obs) == 16 and (t.discount == 0.5).all()  # Each episode loses its third step.
+    assert (t.next_obs[:, 3] > t.obs[:, 3]).all()  # The cart only accelerates, until a reset.
+
+
+def jumanji_steps(name, time_limit, policy):
     import jumanji
     from jumanji.wrappers import AutoResetWrapper
 
-    env = AutoResetWrapper(jumanji.make("Snake-v1", time_limit=3), next_obs_in_extras=True)
+    env = AutoResetWrapper(jumanji.make(name, time_limit=time_limit), next_obs_in_extras=True)
     (state, before), steps, step = jax.vmap(env.reset)(keys(ENVS)), [], jax.jit(jax.vmap(env.step))
     for _ in range(12):
-        action = before.observation.action_mask.argmax(1)
+        action = policy(before.observation.action_mask)
         state, after = step(state, action)
         steps.append(RECIPES["from_jumanji"](before, action, after))
         before = after
-    t = transitions(steps, "same_step")
+    return steps
+
+
+@pytest.mark.adapters
+def test_jumanji():
+    t = transitions(jumanji_steps("Snake-v1", 3, lambda legal: legal.argmax(1)), "same_step")
     last = t.obs.step_count == 2  # Snake reports its time limit as a termination
     assert len(last) == 24 and ((t.discount == 0) == last).all()
     assert (t.next_obs.step_count == t.obs.step_count + ~last).all()
+
+
+@pytest.mark.adapters
+def test_jumanji_with_several_agents():
+    steps = jumanji_steps("Connector-v3", 6, lambda legal: (legal * jnp.arange(5)).argmax(2))
+    t = transitions(steps, "same_step")
+    assert t.reward.shape == t.discount.shape == (24, 10)
+    assert (t.next_obs.step_count == t.obs.step_count + 1).all()  # Its time limit truncates.
+    blocked = ~t.next_obs.action_mask[:, :, 1:].any(2)
+    assert blocked.any() and (t.discount == np.where(blocked, 0, 0.5)).all()
+
+
+@pytest.mark.adapters
+def test_jaxmarl():
+    import jaxmarl
+    from jaxmarl.environments.smax import map_name_to_scenario
+
+    env, steps = jaxmarl.make("HeuristicEnemySMAX", scenario=map_name_to_scenario("3m")), []
+    (obs, state), step = jax.jit(jax.vmap(env.reset))(keys(ENVS)), jax.jit(jax.vmap(env.step))
+    for t in range(60):  # The team shoots at the first enemy and never moves, so it dies off.
+        actions = {agent: jnp.full(ENVS, 5) for agent in env.agents}
+        result = step(keys(ENVS, t), state, actions)
+        recorded = RECIPES["from_jaxmarl"](obs, actions, result)
+        steps.append(jax.device_get(recorded.replace(extras=(jnp.full(ENVS, t), jnp.arange(ENVS)))))
+        obs, state = result[:2]
+
+    def naive(agent, time, env):
+        total, discount = 0.0, 1.0
+        for step in steps[time : time + 3]:
+            total += discount * step.reward[agent][env]
+            discount *= 0.5 * step.discount[agent][env] * ~step.terminated[env]
+        return total + discount * 8
+
+    t = transitions(steps, "same_step", n_step=3)
+    target = t.target({agent: np.full(len(t.extras[0]), 8.0) for agent in env.agents})
+    for agent in env.agents:
+        expected = [naive(agent, *place) for place in zip(*t.extras, strict=True)]
+        np.testing.assert_allclose(target[agent], expected, rtol=1e-5)
+    discounts = np.stack(list(t.discount.values()))
+    assert ((discounts == 0).any(0) & (discounts > 0).any(0)).any()  # Some died before the others.
+    assert any(step.terminated.any() for step in steps) and t.reward["ally_0"].any()
 
 
 @pytest.mark.adapters

@@ -113,7 +113,8 @@ def report(results: dict[str, np.ndarray], title: str, ax: plt.Axes) -> None:
             f"{title}, {name}, {sizes[-1]:,} transitions: "
             f"median {median[-1]:,.0f} updates, range {low[-1]:,} to {high[-1]:,}"
         )
-    ax.set(title=title, xlabel="transitions in memory", ylabel="updates to converge")
+    ax.set(xlabel="transitions in memory", ylabel="updates to converge")
+    ax.set_title(f"{title}: median and range of {updates.shape[1]} seeds")
     ax.legend()
 
 

@@ -105,7 +105,7 @@ class DQN:
 
         def loss(params: Any) -> tuple[Array, Array]:
             best = self.net.apply(state.params, t.next_obs).argmax(-1)
-            target = t.reward + t.discount * value(state.target, t.next_obs, best)
+            target = t.target(value(state.target, t.next_obs, best))
             error = target - value(params, t.obs, t.action)
             # Until there is something to draw, the weights are 0.
             return jnp.mean(batch.weight * optax.l2_loss(error)), error
@@ -131,6 +131,11 @@ class DQN:
     def evaluate(self, params: Any, key: Array, episodes: int = 100) -> Array:
         """The greedy policy's mean return."""
         return self.score(lambda obs, _: self.net.apply(params, obs[None]).argmax(), key, episodes)
+
+    def baseline(self, key: Array, episodes: int = 1000) -> Array:
+        """A random policy's mean return."""
+        actions = self.env.action_space(self.env.default_params)
+        return self.score(lambda _, key: actions.sample(key), key, episodes)
 
     def score(self, policy: Callable[[Array, Array], Array], key: Array, episodes: int) -> Array:
         """The mean return of `policy(obs, key)`."""
@@ -189,9 +194,12 @@ def main() -> None:
     print(f"final mean return over 100 episodes: {returns[-1]:.1f}")
 
     _, ax = plt.subplots(figsize=(6, 3.5), layout="constrained")
-    ax.plot(env_steps, returns, marker=".")
+    ax.plot(env_steps, returns, marker=".", label=f"DQN, {args.sampler} replay")
+    baseline = agent.baseline(jax.random.key(args.seed))
+    ax.axhline(baseline, color="gray", linestyle="--", label="random policy")
     ax.set(xlabel="environment steps", ylabel="mean evaluation return", ylim=(0, 520))
-    ax.set_title(f"CartPole, {args.sampler} replay, seed {args.seed}")
+    ax.set_title(f"CartPole, one run with seed {args.seed}")
+    ax.legend()
     plt.savefig(args.out)
     print(f"learning curve: {args.out}")
 

@@ -43,8 +43,7 @@ def main() -> None:
         target_rate=0.005,
     )
     env_steps, returns = run(agent, SAMPLERS[args.sampler], args.seed)
-    actions = agent.env.action_space(agent.env.default_params)
-    baseline = agent.score(lambda _, key: actions.sample(key), jax.random.key(args.seed), 1000)
+    baseline = agent.baseline(jax.random.key(args.seed))
     print(f"final mean return over 100 episodes: {returns[-1]:.1f}")
     print(f"random policy over 1000 episodes: {baseline:.2f}")
 

@@ -1,62 +1,73 @@
-"""The notebooks match their sources, and run in a folder that holds nothing else."""
+"""The notebooks match their sources, show their plots, and run in an otherwise empty folder."""
 
+import json
 import runpy
-import subprocess
-from importlib import metadata
-from pathlib import Path
+import types
+from importlib import metadata, util
 
 import pytest
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+from tests.support.pages import ROOT
+
+EXAMPLES = ROOT / "examples"
 NOTEBOOKS = ["tour.ipynb", "dqn_sweep.ipynb", "blind_cliffwalk.ipynb"]
+EACH = pytest.mark.parametrize("name", NOTEBOOKS)
 
 
-def test_the_notebooks_match_their_sources():
+@pytest.fixture(scope="module")
+def builder():
     pytest.importorskip("jupytext", reason="needs the notebooks extra")
-    builder = runpy.run_path(str(EXAMPLES / "notebooks" / "build.py"))
-    assert (
-        {path.name for path in EXAMPLES.glob("*.ipynb")} == {*builder["NOTEBOOKS"]} == {*NOTEBOOKS}
-    )
+    return types.SimpleNamespace(**runpy.run_path(str(EXAMPLES / "notebooks" / "build.py")))
+
+
+def stored(name):
+    return json.loads((EXAMPLES / name).read_text())
+
+
+def sources(notebook):
+    return ["".join(cell["source"]) for cell in notebook["cells"]]
+
+
+def plots(notebook):
+    outputs = [output for cell in notebook["cells"] for output in cell.get("outputs", [])]
+    return [output for output in outputs if "image/png" in output.get("data", {})]
+
+
+def test_the_notebooks_match_their_sources(builder):
+    assert {path.name for path in EXAMPLES.glob("*.ipynb")} == {*builder.NOTEBOOKS} == {*NOTEBOOKS}
     for name in NOTEBOOKS:
-        in_sync = (EXAMPLES / name).read_text() == builder["build"](name)
-        assert in_sync, f"{name} is out of date: run python examples/notebooks/build.py"
+        in_sync = sources(stored(name)) == sources(builder.build(name))
+        assert in_sync, f"out of date: run python examples/notebooks/build.py {name}"
 
 
-@pytest.fixture
-def pip(monkeypatch):
-    """Records commands instead of running them."""
-    commands = []
-
-    def run(command, **options):
-        commands.append(command)
-        return subprocess.CompletedProcess(command, 0, "", "")
-
-    monkeypatch.setattr(subprocess, "run", run)
-    return commands
+@EACH
+def test_a_notebook_is_stored_with_small_plots(name):
+    assert plots(stored(name)) and (EXAMPLES / name).stat().st_size < 300_000
 
 
-def test_the_first_cell_installs_only_when_asked_and_keeps_jax(pip):
-    install = runpy.run_path(str(EXAMPLES / "notebooks" / "install.py"))["install"]
-    with pytest.raises(RuntimeError, match="Set SOURCE"):
-        install("", replace_jax=False)
-    assert not pip
+def test_the_first_cell_installs_only_what_is_missing_and_keeps_jax(monkeypatch, tmp_path):
+    ipython = pytest.importorskip("IPython", reason="needs the notebooks extra")
+    shell, commands = ipython.InteractiveShell(ipython_dir=str(tmp_path)), []
+    shell.register_magic_function(lambda line: commands.append(line), magic_name="pip")
+    cell = sources(stored("tour.ipynb"))[0]
 
-    install("jaxreplay.whl", replace_jax=False)
-    install("git+file:///jaxreplay", replace_jax=True)
-    pins = {f"{name}=={metadata.version(name)}" for name in ("jax", "jaxlib")}
-    assert set(pip[0][4:]) == {"jaxreplay.whl[examples]", *pins}
-    assert pip[1][4:] == ["jaxreplay[examples] @ git+file:///jaxreplay"]
+    def run(source, installed):
+        with monkeypatch.context() as patch:
+            patch.setattr(util, "find_spec", lambda name: installed)
+            shell.run_cell(cell.replace('SOURCE = ""', f"SOURCE = {source!r}")).raise_error()
+
+    run("", installed=True)
+    with pytest.raises(AssertionError, match="Set SOURCE"):
+        run("", installed=False)
+    run("git+file:///jaxreplay", installed=False)
+    pins = f"jax=={metadata.version('jax')} jaxlib=={metadata.version('jaxlib')}"
+    assert commands == [f'install -q "jaxreplay[examples] @ git+file:///jaxreplay" {pins}']
 
 
 @pytest.mark.notebooks
-@pytest.mark.parametrize("name", NOTEBOOKS)
-def test_a_notebook_runs_alone_and_plots(name, tmp_path, monkeypatch):
-    nbclient = pytest.importorskip("nbclient", reason="needs the notebooks extra")
-    nbformat = pytest.importorskip("nbformat", reason="needs the notebooks extra")
+@EACH
+def test_a_notebook_runs_alone_and_plots(builder, name, monkeypatch):
     if name == "dqn_sweep.ipynb":
-        pytest.importorskip("gymnax", reason="gymnax does not support the newest JAX")
+        pytest.importorskip("gymnax", reason="gymnax needs JAX from 0.6 to 0.11")
     monkeypatch.delenv("MPLBACKEND", raising=False)
-    notebook = nbformat.read(EXAMPLES / name, as_version=4)
-    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert len(plots(builder.run(builder.build(name)))) == len(plots(stored(name)))

@@ -1,15 +1,17 @@
-"""Writes the notebooks in examples/ from the scripts in this folder.
+"""Writes notebooks from the scripts in this folder, and runs them: build.py [notebook ...]
 
 Colab has only the notebook and the installed package. So each notebook starts with install.py, and
 a cell such as `from dqn import DQN` becomes the source of that example, up to its `main`.
 """
 
 import re
+import sys
+import tempfile
 from pathlib import Path
 
 import jupytext
+import nbclient
 import nbformat
-from nbformat.v4 import new_code_cell
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parent
@@ -28,16 +30,25 @@ def inline(source: str) -> str:
     return body.replace("import argparse\n", "")
 
 
-def build(name: str) -> str:
-    cells = [new_code_cell((HERE / "install.py").read_text().rstrip())]
-    cells += jupytext.read(HERE / NOTEBOOKS[name], fmt="py:percent").cells
+def build(name: str) -> nbformat.NotebookNode:
+    scripts = HERE / "install.py", HERE / NOTEBOOKS[name]
+    cells = [cell for script in scripts for cell in jupytext.read(script, fmt="py:percent").cells]
     for i, cell in enumerate(cells):
         cell.update(id=f"cell-{i}", metadata={}, source=inline(cell.source))
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
-    notebook = nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
-    return nbformat.writes(notebook) + "\n"
+    return nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernel})
+
+
+def run(notebook: nbformat.NotebookNode) -> nbformat.NotebookNode:
+    """In an empty folder. Warnings are left out, since they name paths of this machine."""
+    with tempfile.TemporaryDirectory() as folder:
+        nbclient.execute(notebook, cwd=folder, timeout=900, record_timing=False)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    return notebook
 
 
 if __name__ == "__main__":
-    for name in NOTEBOOKS:
-        (EXAMPLES / name).write_text(build(name))
+    for name in sys.argv[1:] or NOTEBOOKS:
+        nbformat.write(run(build(name)), EXAMPLES / name)

@@ -28,3 +28,7 @@ _, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
 report(experiment(LONGEST, SEEDS, ALPHA, bias=False), "tabular", axes[0])
 report(experiment(LONGEST, SEEDS, ALPHA, bias=True), "linear", axes[1])
 plt.show()
+
+# %% [markdown]
+# The gain is smaller than in the paper. Read by eye, its linear uniform agent needs about 190,000
+# updates at this size, some four times as many as here. The manual's page of examples has more.

@@ -53,9 +53,11 @@ print(f"trained {seeds.size} agents on {jax.devices()[0]}")
 env_steps = np.arange(1, CHUNKS + 1) * (agent.steps // CHUNKS) * agent.num_envs
 _, ax = plt.subplots(figsize=(7, 4), layout="constrained")
 for alpha, curves in zip(ALPHAS, returns, strict=True):
-    ax.plot(env_steps, curves.mean(0), label=f"alpha = {alpha}")
+    ax.plot(env_steps, curves.mean(0), label=f"alpha = {alpha}" if alpha else "uniform")
     ax.fill_between(env_steps, curves.min(0), curves.max(0), alpha=0.15)
     print(f"alpha {alpha}: final returns {curves[:, -1].round()}")
+ax.axhline(agent.baseline(jax.random.key(0)), color="gray", linestyle="--", label="random policy")
+ax.set_title(f"CartPole: mean and range of {SEEDS} seeds")
 ax.set(xlabel="environment steps", ylabel="mean evaluation return", ylim=(0, 520))
 ax.legend()
 plt.show()

@@ -12,6 +12,7 @@
 import functools
 import time
 
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -96,10 +97,59 @@ ax.legend()
 plt.show()
 
 # %% [markdown]
+# ## A real environment
+#
+# A `transition_buffer` takes what `env.step` returned, as a `Step`, and works out n-step returns.
+# Here CartPole is played at random, with a time limit of 20 steps. `autoreset` says how the
+# environment starts its next episode, and `extras` carries anything that you want back.
+
+# %%
+envs = gym.make_vec("CartPole-v1", num_envs=1, vectorization_mode="sync", max_episode_steps=20)
+obs, _ = envs.reset(seed=1)
+envs.action_space.seed(1)
+
+example = jaxreplay.Step(obs[0], action=0, reward=0.0, terminated=False, truncated=False, extras=0)
+replay = jaxreplay.transition_buffer(
+    example, 100, num_envs=1, autoreset=envs.metadata["autoreset_mode"], n_step=5, gamma=0.9
+)
+ends = {}
+for t in range(75):
+    action = envs.action_space.sample()
+    next_obs, reward, terminated, truncated, _ = envs.step(action)
+    replay = replay.add(jaxreplay.Step(obs, action, reward, terminated, truncated, extras=[t]))
+    obs = next_obs
+    if terminated[0] or truncated[0]:
+        ends[t] = "terminated" if terminated[0] else "truncated"
+print(f"{replay.added} steps gave {replay.size} transitions; the episodes ended at {ends}")
+
+# %% [markdown]
+# ## What episode ends do
+#
+# The target is always `reward + discount * value(next_obs)`, which `batch.data.target` computes.
+# Near either kind of end, fewer rewards are left to sum. If the pole fell, nothing follows, and the
+# discount is 0. If time ran out, the last observation still has a value, and the discount rises as
+# that comes closer. The gap after each end is Gymnasium's dummy step, which is never drawn.
+
+# %%
+everything = replay.top(int(replay.size)).data
+_, axes = plt.subplots(3, 1, figsize=(9, 5), sharex=True, layout="constrained")
+axes[0].plot(everything.extras, np.degrees(everything.obs[:, 2]), ".")
+axes[1].bar(everything.extras, everything.reward)
+axes[2].bar(everything.extras, everything.discount)
+for ax, label in zip(axes, ["pole angle, degrees", "5-step reward", "discount"], strict=True):
+    ax.set_ylabel(label)
+    for t, kind in ends.items():
+        ax.axvline(t + 1, color="C3" if kind == "terminated" else "C2", linestyle="--")
+for t, kind in ends.items():
+    axes[0].text(t + 1, 1.05, kind, ha="center", transform=axes[0].get_xaxis_transform())
+axes[2].set_xlabel("the step at which the transition starts")
+plt.show()
+
+# %% [markdown]
 # ## jit and donation
 #
 # Inside one jitted function or `scan`, a buffer is updated in place. When you call from Python,
-# donate the buffer, or every call has to copy it. The donated buffer is gone afterwards, so always
+# donate the buffer, or every add has to copy it. The donated buffer is gone afterwards, so always
 # keep the result.
 
 # %%
@@ -133,5 +183,5 @@ for alpha, share in zip(alphas, jax.jit(share_of_outlier)(key, alphas), strict=T
     print(f"alpha {alpha:.2f}: the outlier is {share:.0%} of the batch")
 
 # %% [markdown]
-# To store what `env.step` returns, and get n-step transitions that respect the ends of episodes,
-# use `transition_buffer`, as `dqn_sweep.ipynb` does.
+# Next, `python_loop.ipynb` trains an agent from an ordinary Gymnasium loop, and `dqn_sweep.ipynb`
+# trains twelve in one compiled call.

@@ -36,7 +36,7 @@ from jaxreplay._src.storage.sequences import Windows
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.storage.transitions import Transitions
 from jaxreplay._src.xla.arrays import ceil_div
-from jaxreplay._src.xla.compat import manual_axes, vary
+from jaxreplay._src.xla.compat import as_carry
 
 _UNIFORM = Uniform()
 
@@ -225,8 +225,7 @@ def _join(table: Table, layout: Layout, signature: Signature, sampler: Sampler) 
     delayed = signature.capacity if isinstance(layout, Lanes) else 0
     selector = sampler._selector(layout.num_slots, layout.population, delayed)
     core = Core(table, layout, selector, jnp.zeros((), jnp.int32), signature)
-    # Inside shard_map, a buffer is its device's own from the start, as a loop's carry must be.
-    return Buffer(Router((vary(core, manual_axes()),)))
+    return Buffer(Router((as_carry(core),)))
 
 
 def _rounded(

@@ -20,7 +20,7 @@ from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.storage.layout import Ask
 from jaxreplay._src.xla.arrays import select
-from jaxreplay._src.xla.compat import unsplit
+from jaxreplay._src.xla.compat import without_explicit_axes
 
 Op = Callable[..., Any]  # a hashable function of a core and pytrees of arrays
 
@@ -176,7 +176,11 @@ class Router(struct.PyTreeNode):
 
     def run(self, function: Op, core: Core, *args: PyTree, axis: int | None, joined: bool) -> Any:
         """`function(core, *args)`. Shards' results are `joined` along `axis`, or else stacked."""
-        return function(core, *unsplit(args))
+        return without_explicit_axes(function, core, *args)
+
+    def run_all(self, function: Op, *args: PyTree) -> Any:
+        """`function(self, *args)`, for work that spans the cores."""
+        return without_explicit_axes(function, self, *args)
 
     def to_core(self, i: int, core: Core, index: Index) -> Index:
         """The buffer's `index` as the core's own, with other cores' rows invalid."""
@@ -205,5 +209,17 @@ def _last_axis(index: Index) -> int:
 
 # Jitted, so that eager calls compile once.
 _changes = jax.jit(Router._changes, static_argnums=(1, 2, 6))
-_sample = jax.jit(lambda router, *args: router.draw(*args), static_argnums=(2, 5))
-_epoch = jax.jit(lambda router, *args: router.shuffle(*args), static_argnums=2)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 5))
+def _sample(
+    router: Router, key: Array, n: int, ask: Ask, beta: Array, normalize: Normalize
+) -> Batch:
+    return router.run_all(
+        lambda router, key, ask, beta: router.draw(key, n, ask, beta, normalize), key, ask, beta
+    )
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _epoch(router: Router, key: Array, batch_size: int) -> Index:
+    return router.run_all(lambda router, key: router.shuffle(key, batch_size), key)

@@ -74,6 +74,9 @@ class Shards(Router):
             *values
         )
 
+    def run_all(self, function: Op, *args: PyTree) -> Any:
+        return function(self, *args)
+
     def _first_slot(self, core: Core) -> Array:
         return lax.axis_index(self.axis_name) * core.layout.num_slots
 

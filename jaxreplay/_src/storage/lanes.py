@@ -195,8 +195,7 @@ class Lanes(Layout):
         return self.replace(ring=ring.clear(where), num_open=jnp.where(where, 0, self.num_open))
 
     def export(self) -> dict[str, Array]:
-        parts = self.ring.export() | self.episodes.export() | self.view.export()
-        return {"size": self.size, **parts}
+        return self.ring.export() | self.episodes.export() | self.view.export()
 
     def restore(self, state: dict[str, Array]) -> Self:
         new = self.replace(ring=self.ring.restore(state), view=self.view.restore(state))

@@ -1,79 +1,82 @@
-"""Rows of a pytree, kept as one array for each leaf."""
+"""Rows of a pytree. No other module touches the stored bytes."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 
-from jaxreplay._src.inputs.casts import DType
-from jaxreplay._src.inputs.spec import Leaf, Spec
+from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.xla.arrays import NOWHERE, iota, is_key, put, take
-from jaxreplay._src.xla.compat import wrap_key_data
-
-
-def _encode(values: Array) -> Array:
-    """Keys and narrow floats are kept as their bits.
-
-    Serializers refuse keys, and the CPU compiler widens a whole bfloat16 array to write one row.
-    """
-    if is_key(values.dtype):
-        return jax.random.key_data(values)
-    if jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize < 4:
-        return lax.bitcast_convert_type(values, f"uint{jnp.finfo(values.dtype).bits}")
-    return values
-
-
-def _decode(bits: Array, dtype: DType) -> Array:
-    if is_key(dtype):
-        return wrap_key_data(bits, dtype)
-    return bits if bits.dtype == dtype else lax.bitcast_convert_type(bits, dtype)
+from jaxreplay._src.storage import bits
+from jaxreplay._src.storage.packing import Block, plan
+from jaxreplay._src.xla.arrays import put_distinct, take
+from jaxreplay._src.xla.gradients import guarded, witnessed
 
 
 class Table(struct.PyTreeNode):
     """Data by row."""
 
-    # None stands for a leaf of size zero, which Orbax would refuse in a user's train state.
-    columns: tuple[Array | None, ...]  # [rows, *leaf.shape]
+    arrays: tuple[tuple[Array, ...], ...]  # for each block, its pieces: [rows, *piece]
+    witness: Array | None  # float32[], if some floats are kept as their bits
+    blocks: tuple[Block, ...] = struct.field(pytree_node=False)
     spec: Spec = struct.field(pytree_node=False)
     rows: int = struct.field(pytree_node=False)
 
     @classmethod
-    def zeros(cls, spec: Spec, rows: int) -> Self:
-        def column(leaf: Leaf) -> Array | None:
-            row = jax.eval_shape(_encode, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
-            return jnp.zeros((rows, *row.shape), row.dtype) if row.size else None
+    def zeros(cls, spec: Spec, rows: int, apart: tuple[str, ...] = ()) -> Self:
+        """`apart` has the paths of small leaves that are often read without the others."""
+        blocks = plan(spec, apart)
+        try:
+            arrays = tuple(
+                tuple(jnp.zeros((rows, *piece), x.carrier) for piece in x.pieces) for x in blocks
+            )
+        except jax.errors.JaxRuntimeError as error:
+            if "out of memory" not in str(error).lower() and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise MemoryError(
+                f"{rows:,} rows take {rows * sum(x.nbytes for x in blocks) / 1e9:,.1f} GB, which "
+                f"the device does not have. Lower the capacity, or use jaxreplay.ReplayMemory with "
+                f"store='host' or a folder."
+            ) from error
+        narrow = any(bits.is_narrow_float(leaf.dtype) for leaf in spec.leaves)
+        return cls(arrays, jnp.zeros((), jnp.float32) if narrow else None, blocks, spec, rows)
 
-        return cls(tuple(map(column, spec.leaves)), spec, rows)
+    def _unpacked(self, block: Block, pieces: tuple[Array, ...], rows: Array) -> dict[int, Array]:
+        return block.unpack([take(piece, rows) for piece in pieces], rows.size)
 
     def read(self, rows: Array) -> PyTree:
-        """The data in `rows`, of any shape. XLA drops the leaves that the caller does not use."""
-        return self.spec.unflatten(
-            jnp.zeros((*rows.shape, *leaf.shape), leaf.dtype)
-            if column is None
-            else _decode(take(column, rows), leaf.dtype)
-            for leaf, column in zip(self.spec.leaves, self.columns, strict=True)
-        )
+        """The data in `rows`, of any shape. XLA drops the blocks that the caller does not use."""
+        plain: dict[int, Array] = {}
+        for block, pieces in zip(self.blocks, self.arrays, strict=True):
+            plain |= self._unpacked(block, pieces, rows.ravel())
+        leaves = []
+        for i, leaf in enumerate(self.spec.leaves):
+            shape = (*rows.shape, *leaf.shape)
+            if i not in plain:  # it has size zero
+                leaves.append(jnp.zeros(shape, leaf.dtype))
+                continue
+            value = bits.from_plain(plain[i], leaf.dtype).reshape(shape)
+            leaves.append(
+                guarded(value, self.witness) if bits.is_narrow_float(leaf.dtype) else value
+            )
+        return self.spec.unflatten(leaves)
 
     def write(self, rows: Array, data: PyTree) -> Self:
         """Put `data` in `rows`, each distinct or NOWHERE. A leaf that is None is left alone."""
-        # On a GPU, a scatter not promised distinct indices writes bytes with atomic operations.
-        flat = rows.ravel()
-        flat = jnp.where(flat == NOWHERE, NOWHERE - iota(flat.size), flat)
+        rows, leaves = rows.ravel(), self.spec.structure.flatten_up_to(data)
+        given = {i: jnp.asarray(x) for i, x in enumerate(leaves) if x is not None}
+        plain = {i: bits.plain(x) for i, x in given.items()}
 
-        def write_column(column: Array | None, values: Array | None) -> Array | None:
-            if column is None or values is None:
-                return column
-            values = _encode(values).reshape(flat.size, *column.shape[1:])
-            return put(column, flat, values, unique_indices=True)
+        def written(block: Block, pieces: tuple[Array, ...]) -> tuple[Array, ...]:
+            new = [part.leaf in plain for part in block.parts]
+            if not any(new):
+                return pieces
+            whole = plain if all(new) else self._unpacked(block, pieces, rows) | plain
+            packed = block.pack(whole, rows.size)
+            return tuple(put_distinct(x, rows, y) for x, y in zip(pieces, packed, strict=True))
 
-        leaves = self.spec.structure.flatten_up_to(data)
-        return self.replace(columns=tuple(map(write_column, self.columns, leaves)))
-
-    def export(self) -> dict[str, Array]:
-        return {str(i): column for i, column in enumerate(self.columns) if column is not None}
-
-    def restore(self, state: dict[str, Any]) -> Self:
-        return self.replace(columns=tuple(state.get(str(i)) for i in range(len(self.columns))))
+        narrow = [x for x in given.values() if bits.is_narrow_float(x.dtype)]
+        witness = witnessed(self.witness, narrow) if narrow else self.witness
+        return self.replace(arrays=tuple(map(written, self.blocks, self.arrays)), witness=witness)

@@ -50,7 +50,8 @@ class Transitions(View):
         episodes = Episodes.empty(
             rows, envs, max(signature.n_step, past), depth=past > 0, marks=True
         )
-        table = Table.zeros(Spec.of(_stored(signature.spec.abstract())), rows)
+        apart = ("reward", "discount") if signature.n_step > 1 else ()
+        table = Table.zeros(Spec.of(_stored(signature.spec.abstract())), rows, apart)
         return table, Lanes.empty(view, episodes, rows // envs)
 
     @property

@@ -50,6 +50,13 @@ def put(
     return how(array, lax.expand_dims(index, [index.ndim]), values, numbers, mode="drop", **hints)
 
 
+def put_distinct(array: Array, index: Array, values: Array) -> Array:
+    """`put`, for a flat `index` of which each is distinct or NOWHERE."""
+    # On a GPU, a scatter that is not promised distinct indices writes with atomic operations.
+    index = jnp.where(index == NOWHERE, NOWHERE - iota(index.size), index)
+    return put(array, index, values, unique_indices=True)
+
+
 def last_of_each(index: Array) -> Array:
     """A flat `index`, with NOWHERE for each that comes again later.
 

@@ -8,7 +8,7 @@ import jax
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 _VERSION = jax.__version_info__
@@ -39,9 +39,17 @@ def vary(tree: T, axes: frozenset[Any]) -> T:
     return jax.tree.map(mark, tree) if axes else tree
 
 
-def manual_axes() -> frozenset[Any]:
-    """The axes of the enclosing `shard_map`, where JAX tracks what varies along them."""
-    return frozenset(jax.sharding.get_abstract_mesh().manual_axes if _VERSION >= (0, 6) else ())
+def as_carry(tree: T) -> T:
+    """New arrays, in the types that operations will give them, as a loop's carry must be.
+
+    They vary along the axes of an enclosing `shard_map`, and belong to an explicit current mesh.
+    """
+    if _VERSION < (0, 6):
+        return tree
+    mesh = jax.sharding.get_abstract_mesh()
+    if AxisType.Explicit in mesh.axis_types:
+        tree = jax.tree.map(lambda x: reshard(x, PartitionSpec()), tree)
+    return vary(tree, frozenset(mesh.manual_axes))
 
 
 def shard_map(
@@ -54,15 +62,12 @@ def shard_map(
     return shard_map(function, mesh, in_specs, out_specs, check_rep=False)  # loops have no rule
 
 
-def _explicit_sharding(name: str) -> Callable[..., Any]:
-    if hasattr(jax.sharding, name):
-        return getattr(jax.sharding, name)
+def reshard(leaf: Array, to: NamedSharding | PartitionSpec) -> Array:
+    if hasattr(jax.sharding, "reshard"):
+        return jax.sharding.reshard(leaf, to)
     from jax.experimental import shard  # type: ignore[attr-defined]
 
-    return getattr(shard, name)
-
-
-reshard = _explicit_sharding("reshard")
+    return shard.reshard(leaf, to)
 
 
 def unsplit(tree: T) -> T:
@@ -76,6 +81,27 @@ def unsplit(tree: T) -> T:
         return reshard(leaf, NamedSharding(mesh, PartitionSpec()))
 
     return jax.tree.map(whole, tree)
+
+
+def without_explicit_axes(function: Callable[..., T], *args: Any) -> T:
+    """`function(*args)`, replicated, with the compiler choosing the shardings inside.
+
+    Under a `vmap` along an explicit mesh axis, JAX has no sharding rule for many gathers and loops.
+    """
+    types = (jax.typeof(x) for x in jax.tree.leaves(args) if isinstance(x, Array))
+    meshes = jax.sharding.get_abstract_mesh(), *(x.sharding.mesh for x in types)
+    mesh = next((x for x in meshes if not x.empty), None)
+    if mesh is None or AxisType.Explicit not in mesh.axis_types:
+        return function(*args)
+    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
+    axes = tuple(name for name, kind in kinds if kind == AxisType.Explicit)
+    if _VERSION < (0, 7):
+        raise NotImplementedError(
+            "a buffer that is not `sharded` needs JAX 0.7 or later to work on a mesh with Explicit "
+            "axes. Upgrade JAX, or make the axes Auto."
+        )
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=axes, out_sharding=PartitionSpec())(*args)
 
 
 def wrap_key_data(bits: Array, dtype: Any) -> Array:

@@ -59,6 +59,25 @@ def compiled_whole(step: Callable[[T], T], state: T) -> T:
     )
 
 
+def side_by_side(columns: list[Array]) -> Array:
+    """Concatenate along axis 1, bit for bit.
+
+    A TPU concatenates by padding and taking maxima, which would change a float's NaN payload.
+    """
+    if len(columns) == 1 or columns[0].dtype != np.float32:
+        return jnp.concatenate(columns, 1)
+    return lax.platform_dependent(columns, tpu=_by_bits, default=lambda x: jnp.concatenate(x, 1))
+
+
+@jax.custom_jvp
+def _by_bits(columns: list[Array]) -> Array:
+    words = [lax.bitcast_convert_type(x, jnp.uint32) for x in columns]
+    return lax.bitcast_convert_type(jnp.concatenate(words, 1), jnp.float32)
+
+
+_by_bits.defjvp(lambda primals, tangents: (_by_bits(*primals), jnp.concatenate(tangents[0], 1)))
+
+
 def once_if(condition: Array, change: Callable[[T], T], state: T) -> T:
     """`change(state)` if `condition`, at no cost otherwise.
 

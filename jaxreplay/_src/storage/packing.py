@@ -1,0 +1,156 @@
+"""Lays the leaves of a row side by side in a few arrays, whose widths suit a TPU.
+
+A write or a read then takes one kernel, however many leaves there are. A TPU keeps a table whose
+rows do not fit its tiles transposed, and copies all of it into and out of every call.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxreplay._src.inputs.casts import DType
+from jaxreplay._src.inputs.spec import Shape, Spec
+from jaxreplay._src.storage import bits
+from jaxreplay._src.xla.arrays import ceil_div
+from jaxreplay._src.xla.fusion import side_by_side
+
+_LARGE = 1024  # bytes. Such a leaf lies apart, so that reading a reward does not read a frame.
+_PADDING = 0.15  # of a row, or of 256 bytes if the row is shorter
+_TILE = 8, 128
+_FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
+
+
+class Part(NamedTuple):
+    """A leaf, as `bits.plain` gives it."""
+
+    leaf: int  # its position in the example
+    shape: Shape
+    dtype: DType
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """Leaves that are written and read together, as one row of the `carrier` dtype.
+
+    Those of that dtype come first. The others follow in words, which in a row of floats lie as
+    exact halves: whole words could look like NaNs.
+    """
+
+    parts: tuple[Part, ...]
+    carrier: DType
+    pieces: tuple[Shape, ...] = ()  # the row is cut over arrays with these shapes
+
+    def _runs(self) -> list[tuple[DType, list[Part], int]]:
+        """Each dtype, the carrier first, with its parts and their elements."""
+        dtypes = sorted({x.dtype for x in self.parts}, key=lambda x: (x != self.carrier, x.name))
+        runs = ((dtype, [x for x in self.parts if x.dtype == dtype]) for dtype in dtypes)
+        return [(dtype, parts, sum(math.prod(x.shape) for x in parts)) for dtype, parts in runs]
+
+    def _width(self, dtype: DType, size: int) -> int:
+        if dtype == self.carrier:
+            return size
+        return ceil_div(size * dtype.itemsize, 4) * (2 if self.carrier == _FLOAT else 1)
+
+    @property
+    def width(self) -> int:
+        return sum(self._width(dtype, size) for dtype, _, size in self._runs())
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(math.prod, self.pieces)) * self.carrier.itemsize
+
+    def pack(self, leaves: Mapping[int, Array], n: int) -> list[Array]:
+        """`[n, *piece]` arrays from the plain `leaves`, by their positions."""
+        columns = []
+        for dtype, parts, _ in self._runs():
+            run = [leaves[x.leaf].reshape(n, math.prod(x.shape)) for x in parts]
+            if dtype != self.carrier:
+                words = bits.to_words(jnp.concatenate(run, 1))
+                halves = words & 0xFFFF, words >> 16
+                run = [x.astype(_FLOAT) for x in halves] if self.carrier == _FLOAT else [words]
+            columns += run
+        sizes = [math.prod(piece) for piece in self.pieces]
+        if spare := sum(sizes) - self.width:
+            columns.append(jnp.zeros((n, spare), self.carrier))
+        cut = _cut(side_by_side(columns), sizes)
+        return [x.reshape(n, *piece) for x, piece in zip(cut, self.pieces, strict=True)]
+
+    def unpack(self, pieces: Sequence[Array], n: int) -> dict[int, Array]:
+        """The plain `[n, ...]` leaves, by their positions."""
+        flat = [x.reshape(n, math.prod(x.shape[1:])) for x in pieces]
+        runs, leaves = self._runs(), {}
+        columns = _cut(side_by_side(flat), [self._width(dtype, size) for dtype, _, size in runs])
+        for (dtype, parts, _), run in zip(runs, columns, strict=True):
+            if dtype != self.carrier:
+                if self.carrier == _FLOAT:
+                    low, high = (x.astype(jnp.int32).astype(_WORD) for x in jnp.split(run, 2, 1))
+                    run = low | high << 16
+                run = bits.from_words(run, dtype)
+            for part, x in zip(parts, _cut(run, [math.prod(x.shape) for x in parts]), strict=True):
+                leaves[part.leaf] = x.reshape(n, *part.shape)
+        return leaves
+
+
+def _cut(row: Array, widths: list[int]) -> list[Array]:
+    edges = itertools.pairwise(itertools.accumulate(widths, initial=0))
+    return [lax.slice_in_dim(row, start, end, axis=1) for start, end in edges]
+
+
+def _pieces(width: int, slack: float) -> tuple[Shape, ...]:
+    """Widths of 1, 2 or 4, a multiple of 8 up to 56, or one of 128, with at most `slack` spare."""
+    fits = [1, 2, 4, *range(8, 57, 8), width // 128 * 128 or 128, ceil_div(width, 128) * 128]
+    whole = min(x for x in fits if x >= width)
+    if whole - width <= slack:
+        return ((whole,) if whole > 1 else (),)
+    first = max(x for x in fits if x < width)
+    return (first,), *_pieces(width - first, slack)
+
+
+def _blocks(parts: list[Part], fold: bool, slack: float, share: float) -> list[Block]:
+    """`fold` puts integers among floats. A block may waste `slack` words, or a `share` of them."""
+    size = math.prod(parts[0].shape)
+    if len(parts) == 1 and parts[0].dtype.itemsize < 4 and -size % math.prod(_TILE) <= share * size:
+        tiles = ceil_div(size, math.prod(_TILE))  # frames need no conversion to words
+        return [Block(tuple(parts), parts[0].dtype, ((tiles * _TILE[0], _TILE[1]),))]
+    integers = _FLOAT if fold and any(x.dtype == _FLOAT for x in parts) else _WORD
+    carriers = {x: x.dtype if x.dtype.kind == "f" else integers for x in parts}
+    blocks = (
+        Block(tuple(x for x in parts if carriers[x] == carrier), carrier)
+        for carrier in dict.fromkeys(carriers.values())
+    )
+    return [
+        Block(x.parts, x.carrier, _pieces(x.width, max(slack, share * x.width))) for x in blocks
+    ]
+
+
+@functools.cache
+def plan(spec: Spec, apart: tuple[str, ...] = ()) -> tuple[Block, ...]:
+    """The fewest arrays that keep within the padding. The leaves under `apart` get their own."""
+    groups: dict[Any, list[Part]] = {}
+    for i, leaf in enumerate(spec.leaves):
+        plain = jax.eval_shape(bits.plain, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
+        if plain.size:
+            large = plain.size * plain.dtype.itemsize >= _LARGE
+            group = leaf.path if large else any(map(leaf.within, apart))
+            groups.setdefault((large, group), []).append(Part(i, plain.shape, plain.dtype))
+    data = sum(math.prod(x.shape) * x.dtype.itemsize for parts in groups.values() for x in parts)
+
+    def cost(blocks: tuple[Block, ...]) -> tuple[float, int, int]:
+        size = sum(x.nbytes for x in blocks)
+        excess = max(size - data - _PADDING * max(data, 256), 0)
+        return excess, sum(len(x.pieces) for x in blocks), size
+
+    choices = itertools.product((False, True), ((7, _PADDING), (7, 0), (3, 0), (0, 0)))
+    plans = (
+        tuple(block for parts in groups.values() for block in _blocks(parts, fold, *waste))
+        for fold, waste in choices
+    )
+    return min(plans, key=cost)

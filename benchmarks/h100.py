@@ -1,30 +1,28 @@
 """What XLA would give an H100, compiled without one: python -m benchmarks.h100
 
-These are counts from the compiled program's text, not timings. Needs the `h100` extra.
+These are counts from the compiled program's text, not timings. Needs the `h100` extra. Words given
+as arguments pick the rows whose names contain them.
 """
 
-import math
 import os
-import re
 import sys
-from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import topologies
 
-import jaxreplay
-from benchmarks.reference import PROPORTIONAL, RANK, UNIFORM, Reference, items
+from benchmarks import programs
+from benchmarks.data_shapes import items, team_errors, teams
+from benchmarks.programs import CAPACITY, ENVS, MEMBERS, SAMPLERS, Program
+from benchmarks.reference import Reference
 
-CAPACITY, ENVS, MEMBERS = 2**20, 64, 4
-SAMPLERS = {
-    "uniform": UNIFORM,
-    "no replacement": jaxreplay.Uniform(replace=False),
-    "proportional": PROPORTIONAL,
-    "rank": RANK,
+KERNELS = {
+    "items, uniform": 7,
+    "items of 32 leaves, uniform": 10,
+    "transitions, uniform": 20,
+    "items, proportional": 26,
+    "items, rank": 120,
 }
 _TARGET = """
 platform_name: "CUDA" device_description_str: "H100"
@@ -40,97 +38,37 @@ gpu_device_info {
 }"""
 
 
-class Counts(NamedTuple):
-    kernels: int  # a loop's body counts once
-    loops: int
-    largest_copy: int  # in elements, outside the rank sampler's merge
-    scratch_bytes: int
-
-
-def compile_for_h100(step: Any, *args: Any) -> jax.stages.Compiled:
-    card = topologies.get_topology_desc("h100", "cuda", target_config=_TARGET, topology="1x1x1")
-    sharding = jax.sharding.SingleDeviceSharding(card.devices[0])
-    args = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    return jax.jit(step, donate_argnums=0).lower(*args).compile({"xla_gpu_autotune_level": "0"})
-
-
-def count(compiled: jax.stages.Compiled) -> Counts:
-    text = compiled.as_text()
-    steady = "".join(part for part in text.split("\n\n") if "rank_merge" not in part)
-    copies = re.findall(r"= \w+\[([\d,]+)\]\S* copy\(", steady)
-    return Counts(
-        kernels=len(re.findall(r" (?:fusion|custom-call)\(", text)),
-        loops=text.count(" while("),
-        largest_copy=max((math.prod(map(int, shape.split(","))) for shape in copies), default=0),
-        scratch_bytes=compiled.memory_analysis().temp_size_in_bytes,
-    )
-
-
-def _any_step(buffer: jaxreplay.Buffer, new: Any, key: jax.Array) -> Any:
-    buffer = buffer.add(new)
-    batch = buffer.sample(key, 256, beta=0.4)
-    error = sum(x.reshape(256, -1).sum(1, dtype=jnp.float32) for x in jax.tree.leaves(batch.data))
-    return buffer.update_priorities(batch.index, error), (batch.weight * error).sum()
-
-
-def _as_step(x: dict[str, Any]) -> jaxreplay.Step:
-    return jaxreplay.Step(x["obs"], x["action"], x["reward"], x["done"], x["done"], x["next_obs"])
-
-
-def _our_programs(sampler: Any) -> Iterator[tuple[str, Any, Any, Any]]:
-    def make_items() -> jaxreplay.Buffer:
-        return jaxreplay.item_buffer(items(), CAPACITY, sampler=sampler)
-
-    def make_transitions() -> jaxreplay.Buffer:
-        options: Any = {"autoreset": "same_step", "n_step": 3, "frame_stack": 4, "sampler": sampler}
-        return jaxreplay.transition_buffer(_as_step(items()), CAPACITY, num_envs=ENVS, **options)
-
-    def make_sequences() -> jaxreplay.Buffer:
-        options: Any = {"length": 16, "period": 4, "episode_end": "done", "sampler": sampler}
-        return jaxreplay.sequence_buffer(items(), CAPACITY, num_envs=ENVS, **options)
-
-    yield "items", Reference(CAPACITY).our_step, make_items, items(ENVS)
-    yield "transitions", _any_step, make_transitions, _as_step(items(ENVS))
-    yield "sequences", _any_step, make_sequences, items(ENVS)
-
-
-def programs() -> Iterator[tuple[str, Any, Any, Any]]:
-    """A name, a step, a function that makes its state, and its input."""
-    reference = Reference(CAPACITY)
+def rows() -> dict[str, Program]:
+    found, reference = {}, Reference(CAPACITY)
     for name, device in (("uniform", None), ("proportional", "gpu")):
         init = reference.flashbax_buffer(device).init
-        step = reference.flashbax_step(device)
-        yield (
-            f"flashbax items, {name}",
-            step,
-            lambda f=init: f(jax.device_put(items())),
-            items(ENVS),
+        found[f"flashbax items, {name}"] = Program(
+            reference.flashbax_step(device), lambda f=init: f(jax.device_put(items())), items(ENVS)
         )
-    for name, sampler in SAMPLERS.items():
-        for storage, *program in _our_programs(sampler):
-            yield f"{storage}, {name}", *program
+    team = programs.as_items(teams(ENVS), SAMPLERS["uniform"], error_of=team_errors)
+    return found | {"items of 32 leaves, uniform": team} | programs.reference_programs()
 
 
 def main() -> None:
+    card = topologies.get_topology_desc("h100", "cuda", target_config=_TARGET, topology="1x1x1")
     print(f"JAX {jax.__version__}. Each cell: one buffer / a vmap over {MEMBERS}.\n")
-    print("| Step | Kernels | Loops | Largest copy | Scratch, kB |\n|---|---|---|---|---|")
+    print(programs.HEADER)
     faults = []
-    for name, step, make, new in programs():
-        args = jax.eval_shape(make), new, jax.random.key(0)
-        stacked = jax.tree.map(lambda x: jax.ShapeDtypeStruct((MEMBERS, *x.shape), x.dtype), args)
+    for name, program in rows().items():
+        if not all(word in name for word in sys.argv[1:]):
+            continue
         one, many = (
-            count(compile_for_h100(step, *args)),
-            count(compile_for_h100(jax.vmap(step), *stacked)),
+            programs.count(program, card.devices[0], members, xla_gpu_autotune_level="0")
+            for members in (None, MEMBERS)
         )
-        shown = (x._replace(scratch_bytes=round(x.scratch_bytes / 1e3)) for x in (one, many))
-        print(f"| {name} |", *(f"{a:,} / {b:,} |" for a, b in zip(*shown, strict=True)), flush=True)
+        print(programs.line(name, one, many), flush=True)
         copied = max(one.largest_copy, many.largest_copy // MEMBERS)
         if not name.startswith("flashbax") and copied > 2**15:  # the rank log's fixed limit
             faults.append(f"{name}: copies {copied:,} elements")
-        if name == "items, proportional" and (
-            one.loops or one.kernels > 35 or one.scratch_bytes >= 1e6
-        ):
-            faults.append(f"{name}: over the budget of no loop, 35 kernels and 1 MB")
+        if one.kernels > KERNELS.get(name, one.kernels):
+            faults.append(f"{name}: more than {KERNELS[name]} kernels")
+        if name == "items, proportional" and (one.loops or one.scratch_bytes >= 1e6):
+            faults.append(f"{name}: has a loop, or 1 MB of scratch")
     sys.exit("\n".join(faults) or 0)
 
 

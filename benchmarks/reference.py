@@ -14,6 +14,7 @@ from jax import Array
 
 import jaxreplay
 from benchmarks import peers
+from benchmarks.data_shapes import errors, items
 from benchmarks.peers import ALPHA, BETA
 from benchmarks.timing import Contender, Step, looped, scanned
 
@@ -23,23 +24,6 @@ PROPORTIONAL, UNIFORM, RANK = (
     jaxreplay.RankBased(),
 )
 _FILL = 2**14
-
-
-def items(*shape: int) -> dict[str, np.ndarray]:
-    rng = np.random.default_rng(0)
-    return {
-        "obs": rng.standard_normal((*shape, 16), np.float32),
-        "next_obs": rng.standard_normal((*shape, 16), np.float32),
-        "action": rng.integers(0, 4, shape, np.int32),
-        "reward": rng.standard_normal(shape, np.float32),
-        "done": np.asarray(rng.random(shape) < 0.05),
-    }
-
-
-def errors(data: dict[str, Any]) -> Any:
-    """Stands in for the learner, on JAX or NumPy arrays."""
-    change = (data["next_obs"] - data["obs"]).sum(-1)
-    return change + (data["reward"] + data["action"] * data["done"]).reshape(change.shape)
 
 
 def fill(add: Any, state: Any, capacity: int) -> Any:

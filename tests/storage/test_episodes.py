@@ -71,7 +71,7 @@ def test_each_observation_is_stored_once_and_capacity_is_rounded_up():
     example = jr.Step(frame, 0, 0, 0, 0, final_obs=frame)
     buffer = jr.transition_buffer(example, 97, num_envs=4, autoreset="same_step", frame_stack=4)
     assert buffer.capacity == 100
-    assert sum(x.nbytes for x in jax.tree.leaves(buffer)) < 100 * (2500 + 20)
+    assert sum(x.nbytes for x in jax.tree.leaves(buffer)) < 100 * 1.05 * 2500  # with padding
 
 
 def test_a_priority_holds_until_its_step_can_be_drawn():

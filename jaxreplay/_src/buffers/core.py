@@ -34,6 +34,7 @@ class Draw(struct.PyTreeNode):
     """A batch before its data is read and its weights are known."""
 
     index: Index
+    valid: Array
     probability: Array
     ratio: Array  # what the weight corrects for: the probability over that of a uniform draw
 
@@ -182,13 +183,13 @@ class Core(struct.PyTreeNode):
     def get(self, index: Index) -> Batch:
         slots = self._open_slots(index).ravel()
         valid = slots != NOWHERE
-        ratio = jnp.where(valid, self.selector.ratio(slots, self.layout.population), 0)
-        flat = self.batch(self._draw(self._name(slots, valid), ratio), Ask())
+        ratio = self.selector.ratio(slots, self.layout.population)
+        flat = self.batch(self._draw(self._name(slots, valid), valid, ratio), Ask())
         return _unflattened(flat, index.slot.shape)
 
     def batch(self, draw: Draw, ask: Ask) -> Batch:
         """The examples of a flat draw, with weight 1."""
-        valid = draw.index.slot >= 0
+        valid = draw.valid
         data, in_episode = self.layout.read(self.table, jnp.maximum(draw.index.slot, 0), valid, ask)
         weight = valid.astype(jnp.float32)
         return Batch(data, draw.index, draw.probability, weight, valid, in_episode)
@@ -204,7 +205,7 @@ class Core(struct.PyTreeNode):
         if used is None:
             used, ratio = self.supply(batch_size), ratio * self._filled(batch_size)
         valid = iota(batch_size) < used
-        return self._draw(self._name(slots, valid), jnp.where(valid, ratio, 0))
+        return self._draw(self._name(slots, valid), valid, ratio)
 
     def least_ratio(self, batch_size: int) -> Array:
         """The least ratio that `draw` can give; infinite if the core is empty."""
@@ -216,8 +217,9 @@ class Core(struct.PyTreeNode):
         supply = self.supply(batch_size)
         return jnp.where(supply == batch_size, 1, supply.astype(jnp.float32) / batch_size)
 
-    def _draw(self, index: Index, ratio: Array) -> Draw:
-        return Draw(index, ratio / jnp.maximum(self.size, 1).astype(jnp.float32), ratio)
+    def _draw(self, index: Index, valid: Array, ratio: Array) -> Draw:
+        ratio = jnp.where(valid, ratio, 0)
+        return Draw(index, valid, ratio / jnp.maximum(self.size, 1).astype(jnp.float32), ratio)
 
     # Checkpoints. The table's rows go separately, since they may be too large to copy.
 

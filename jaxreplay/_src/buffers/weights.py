@@ -16,7 +16,7 @@ def reference_ratio(drawn: Draw, normalize: Normalize, least: Callable[[], Array
     """The ratio that gets weight 1. `least()` is the least that the buffer could give."""
     if normalize is None:
         return jnp.ones((), jnp.float32)
-    in_batch = jnp.where(drawn.index.slot >= 0, drawn.ratio, jnp.inf).min()
+    in_batch = jnp.where(drawn.valid, drawn.ratio, jnp.inf).min()
     return in_batch if normalize == "batch" else jnp.minimum(in_batch, least())
 
 

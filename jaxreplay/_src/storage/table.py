@@ -12,6 +12,7 @@ from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage import bits
 from jaxreplay._src.storage.packing import Block, plan
 from jaxreplay._src.xla.arrays import put_distinct, take
+from jaxreplay._src.xla.fusion import listed
 from jaxreplay._src.xla.gradients import guarded, witnessed
 
 
@@ -44,6 +45,7 @@ class Table(struct.PyTreeNode):
         return cls(arrays, jnp.zeros((), jnp.float32) if narrow else None, blocks, spec, rows)
 
     def _unpacked(self, block: Block, pieces: tuple[Array, ...], rows: Array) -> dict[int, Array]:
+        rows = listed(rows)
         return block.unpack([take(piece, rows) for piece in pieces], rows.size)
 
     def read(self, rows: Array) -> PyTree:

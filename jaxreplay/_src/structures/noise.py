@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxreplay._src.structures.wide import high_word
 from jaxreplay._src.xla.arrays import count, iota, take
+from jaxreplay._src.xla.fusion import together
 
 _FEW = 64  # so many rows are shuffled by comparing all pairs
 _ROUNDS = 3  # for more, of a random rotation and a fixed shuffle
@@ -30,16 +31,21 @@ def _fixed_shuffle(size: int) -> np.ndarray:
 class Noise(NamedTuple):
     """Numbered streams of `size` random numbers each. The last stream belongs to `strata`.
 
-    `jax.random` gives 64 bits of seed, and a keyed hash of a counter gives the rest. On a CPU,
-    drawing them all with Threefry would take as long as the descent of the sum tree.
+    They are a keyed hash of a counter, with 64 bits of seed mixed from the key. On a CPU, drawing
+    them with Threefry would take as long as the descent of the sum tree.
     """
 
-    seed: Array  # uint32[2]
+    seed: tuple[Array, ...]  # two uint32 scalars
     size: int
 
     @classmethod
     def of(cls, key: Array, size: int) -> "Noise":
-        return cls(jax.random.bits(key, (2,), jnp.uint32), size)
+        a = b = jnp.uint32(0)
+        words = jax.random.key_data(key)
+        for i in range(words.size + 3):  # a Feistel network, which takes in a word at each round
+            word = words[i] if i < words.size else np.uint32(0)
+            a, b = b, a ^ word ^ _mix(b + np.uint32(0x9E3779B9 * (i + 1) % 2**32))
+        return cls(together(a, b), size)
 
     def _hash(self, counter: Array | np.uint32) -> Array:
         return _mix(_mix(self.seed[0] ^ counter) + self.seed[1])

@@ -46,6 +46,16 @@ def together(*arrays: Array) -> tuple[Array, ...]:
     return by_platform(*arrays, cpu=through_a_reduction, accelerator=lambda *same: same)
 
 
+def listed(index: Array) -> Array:
+    """`index`, clipped to 30 bits, and on a CPU written to memory before it is used.
+
+    XLA would compute each index inside the gather's loop, which is then too long for the processor
+    to overlap its cache misses. It never moves a division there.
+    """
+    index = jnp.clip(index, 0, 2**30 - 1)
+    return by_platform(index, cpu=lambda x: lax.rem(x, x | 2**30), accelerator=lambda x: x)
+
+
 def compiled_whole(step: Callable[[T], T], state: T) -> T:
     """`step(state)`. On a CPU it is a loop of one turn, which XLA compiles as one function.
 

@@ -24,7 +24,7 @@ WIDE = "int64 uint64 float64 complex128"
 def noise(rng, shape, dtype):
     """Random bits, so floats include denormals and NaNs of every payload."""
     dtype = jnp.dtype(dtype)
-    if dtype == bool:
+    if dtype == np.bool_:
         return rng.random(shape) < 0.5
     raw = rng.integers(0, 256, (math.prod(shape), dtype.itemsize), np.uint8)
     raw[::3, -1] |= 0x7F  # the top of a float's exponent
@@ -52,6 +52,17 @@ def test_every_dtype_comes_back_bit_for_bit(shape):
     round_trip(
         items | {"key": jax.random.split(jax.random.key(0), 6), "none": np.zeros((6, 0), bool)}
     )
+
+
+def test_narrow_floats_keep_their_bits_in_stacks_and_final_observations():
+    obs, final = (noise(np.random.default_rng(i), (2, 1, 9), "bfloat16") for i in range(2))
+    flags = np.array([[False], [True]])
+    steps = jr.Step(obs, flags, flags, flags & False, flags, final)
+    example = jax.tree.map(lambda x: x[0, 0], steps)
+    buffer = jr.transition_buffer(example, 4, num_envs=1, autoreset="manual", frame_stack=2)
+    buffer = buffer.add(steps)
+    came = np.asarray(buffer.get(buffer.index_of([1])).data.next_obs)
+    assert came.tobytes() == np.stack([obs[1], final[1]], -1).tobytes()
 
 
 def test_64_bit_types_come_back_bit_for_bit():

@@ -37,6 +37,7 @@ class Spec:
 
     structure: Any
     leaves: tuple[Leaf, ...]
+    apart: tuple[str, ...] = ()  # for a table: the paths that are often read without the others
 
     @classmethod
     def of(cls, example: PyTree, name: str = "example") -> "Spec":

@@ -12,10 +12,6 @@ from jaxreplay._src.xla.arrays import is_key
 from jaxreplay._src.xla.compat import wrap_key_data
 
 
-def is_narrow_float(dtype: DType) -> bool:
-    return not is_key(dtype) and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-
-
 def plain(values: Array) -> Array:
     """`values` as float32, float64, or unsigned integers of up to 32 bits, maybe on new last axes.
 

@@ -132,14 +132,14 @@ def _blocks(parts: list[Part], fold: bool, slack: float, share: float) -> list[B
 
 
 @functools.cache
-def plan(spec: Spec, apart: tuple[str, ...] = ()) -> tuple[Block, ...]:
-    """The fewest arrays that keep within the padding. The leaves under `apart` get their own."""
+def plan(spec: Spec) -> tuple[Block, ...]:
+    """The fewest arrays that keep within the padding."""
     groups: dict[Any, list[Part]] = {}
     for i, leaf in enumerate(spec.leaves):
         plain = jax.eval_shape(bits.plain, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
         if plain.size:
             large = plain.size * plain.dtype.itemsize >= _LARGE
-            group = leaf.path if large else any(map(leaf.within, apart))
+            group = leaf.path if large else any(map(leaf.within, spec.apart))
             groups.setdefault((large, group), []).append(Part(i, plain.shape, plain.dtype))
     data = sum(math.prod(x.shape) * x.dtype.itemsize for parts in groups.values() for x in parts)
 

@@ -11,7 +11,7 @@ from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage import bits
 from jaxreplay._src.storage.packing import Block, plan
-from jaxreplay._src.xla.arrays import put_distinct, take
+from jaxreplay._src.xla.arrays import is_narrow_float, put_distinct, take
 from jaxreplay._src.xla.fusion import listed
 from jaxreplay._src.xla.gradients import guarded, witnessed
 
@@ -26,9 +26,8 @@ class Table(struct.PyTreeNode):
     rows: int = struct.field(pytree_node=False)
 
     @classmethod
-    def zeros(cls, spec: Spec, rows: int, apart: tuple[str, ...] = ()) -> Self:
-        """`apart` has the paths of small leaves that are often read without the others."""
-        blocks = plan(spec, apart)
+    def zeros(cls, spec: Spec, rows: int) -> Self:
+        blocks = plan(spec)
         try:
             arrays = tuple(
                 tuple(jnp.zeros((rows, *piece), x.carrier) for piece in x.pieces) for x in blocks
@@ -39,9 +38,9 @@ class Table(struct.PyTreeNode):
             raise MemoryError(
                 f"{rows:,} rows take {rows * sum(x.nbytes for x in blocks) / 1e9:,.1f} GB, which "
                 f"the device does not have. Lower the capacity, or use jaxreplay.ReplayMemory with "
-                f"store='host' or a folder."
+                f"store='host' or store=pathlib.Path(folder)."
             ) from error
-        narrow = any(bits.is_narrow_float(leaf.dtype) for leaf in spec.leaves)
+        narrow = any(is_narrow_float(leaf.dtype) for leaf in spec.leaves)
         return cls(arrays, jnp.zeros((), jnp.float32) if narrow else None, blocks, spec, rows)
 
     def _unpacked(self, block: Block, pieces: tuple[Array, ...], rows: Array) -> dict[int, Array]:
@@ -60,9 +59,7 @@ class Table(struct.PyTreeNode):
                 leaves.append(jnp.zeros(shape, leaf.dtype))
                 continue
             value = bits.from_plain(plain[i], leaf.dtype).reshape(shape)
-            leaves.append(
-                guarded(value, self.witness) if bits.is_narrow_float(leaf.dtype) else value
-            )
+            leaves.append(guarded(value, self.witness) if is_narrow_float(leaf.dtype) else value)
         return self.spec.unflatten(leaves)
 
     def write(self, rows: Array, data: PyTree) -> Self:
@@ -79,6 +76,6 @@ class Table(struct.PyTreeNode):
             packed = block.pack(whole, rows.size)
             return tuple(put_distinct(x, rows, y) for x, y in zip(pieces, packed, strict=True))
 
-        narrow = [x for x in given.values() if bits.is_narrow_float(x.dtype)]
+        narrow = [x for x in given.values() if is_narrow_float(x.dtype)]
         witness = witnessed(self.witness, narrow) if narrow else self.witness
         return self.replace(arrays=tuple(map(written, self.blocks, self.arrays)), witness=witness)

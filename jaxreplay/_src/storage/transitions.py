@@ -5,6 +5,7 @@ from and never drawn. The autoreset modes differ only in where that row comes fr
 `keep_final_obs`, one follows each terminal row too.
 """
 
+import dataclasses
 from typing import Self
 
 import jax
@@ -23,7 +24,7 @@ from jaxreplay._src.storage.ring import Kept
 from jaxreplay._src.storage.steps import as_added, flagged
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.storage.view import Reach, Rows, View
-from jaxreplay._src.xla.arrays import iota, zero_unless
+from jaxreplay._src.xla.arrays import interleaved, iota, zero_unless
 
 
 def _stored(step: Step) -> Step:
@@ -51,7 +52,8 @@ class Transitions(View):
             rows, envs, max(signature.n_step, past), depth=past > 0, marks=True
         )
         apart = ("reward", "discount") if signature.n_step > 1 else ()
-        table = Table.zeros(Spec.of(_stored(signature.spec.abstract())), rows, apart)
+        spec = dataclasses.replace(Spec.of(_stored(signature.spec.abstract())), apart=apart)
+        table = Table.zeros(spec, rows)
         return table, Lanes.empty(view, episodes, rows // envs)
 
     @property
@@ -78,7 +80,7 @@ class Transitions(View):
             # Offer an observation-only row after every step, and keep it only after an end.
             kind = _kinds(steps.terminated, obs_only=False)
             data, kind, keep = jax.tree.map(
-                lambda a, b: jnp.stack([a, b], 1).reshape(2 * len(a), *a.shape[1:]),
+                interleaved,
                 (data, kind, kept.flags),
                 (data.replace(obs=steps.final_obs), kind * 0 + OBS_ONLY, kept.flags & has_final),
             )
@@ -144,7 +146,7 @@ class Transitions(View):
             obs = table.read(lanes.row(env[:, None], at[:, None] - jnp.minimum(back, past))).obs
             shown = valid[:, None] & ((back <= past) | (self.signature.padding == "repeat"))
             stack = zero_unless(shown, jax.tree.leaves(obs)[leaf])  # [batch, frames, ...]
-            return stack[:, 0] if frames is None else jnp.moveaxis(stack, 1, -1)
+            return stack.squeeze(1) if frames is None else jnp.moveaxis(stack, 1, -1)
 
         leaves = [observed(leaf, frames) for leaf, frames in enumerate(self.signature.stacks)]
         return jax.tree.unflatten(jax.tree.structure(self.signature.spec.abstract().obs), leaves)

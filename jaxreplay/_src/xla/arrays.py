@@ -71,6 +71,10 @@ def is_key(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 
+def is_narrow_float(dtype: Any) -> bool:
+    return not is_key(dtype) and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+
+
 def saturating_add(total: Array, more: Array | int) -> Array:
     return total + jnp.minimum(more, 2**31 - 1 - total)
 
@@ -126,7 +130,26 @@ def align(leading: Array, array: Array) -> Array:
 
 def select(flags: Array, on_true: T, on_false: T) -> T:
     """`jnp.where` over two pytrees, with `flags` covering the leading axes of each leaf."""
-    return jax.tree.map(lambda a, b: jnp.where(align(flags, a), a, b), on_true, on_false)
+
+    def one(a: Array, b: Array) -> Array:
+        return (_where_bits if is_narrow_float(a.dtype) else jnp.where)(align(flags, a), a, b)
+
+    return jax.tree.map(one, on_true, on_false)
+
+
+@jax.custom_jvp
+def _where_bits(flags: Array, a: Array, b: Array) -> Array:
+    """A CPU selects narrow floats by way of float32, which loses a NaN's payload."""
+    bits = (lax.bitcast_convert_type(x, f"uint{jnp.finfo(a.dtype).bits}") for x in (a, b))
+    return lax.bitcast_convert_type(jnp.where(flags, *bits), a.dtype)
+
+
+_where_bits.defjvp(lambda xs, dxs: (_where_bits(*xs), jnp.where(xs[0], dxs[1], dxs[2])))
+
+
+def interleaved(a: Array, b: Array) -> Array:
+    """`a[0], b[0], a[1], ...`. Unlike a concatenation, a select keeps every float's bits."""
+    return select(iota(2)[None] == 0, a[:, None], b[:, None]).reshape(2 * len(a), *a.shape[1:])
 
 
 def zero_unless(flags: Array, tree: T) -> T:

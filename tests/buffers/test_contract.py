@@ -12,7 +12,19 @@ from jax import export, lax
 import jaxreplay as jr
 from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import keys, many, row
-from tests.support.kinds import ENVS, KINDS, MAIN_SAMPLERS, SAMPLERS, Items, every, filled
+from tests.support.kinds import (
+    ALL,
+    ENVS,
+    KINDS,
+    MAIN_SAMPLERS,
+    SAMPLERS,
+    Items,
+    Transitions,
+    every,
+    filled,
+    these,
+)
+from tests.support.operations import study
 
 
 def outcomes(index, everything):
@@ -35,6 +47,11 @@ def check_frequencies(buffer, batch_size=4):
 
 @every(KINDS)
 def test_frequencies_are_the_reported_probabilities(kind, sampler):
+    check_frequencies(filled(kind, kind.make(sampler)))
+
+
+@these(("reservoir", "uniform"), ("lowest", "rank"), ("episodes", "proportional"))
+def test_frequencies_under_other_evictions_and_alignments(kind, sampler):
     check_frequencies(filled(kind, kind.make(sampler)))
 
 
@@ -99,6 +116,15 @@ def test_a_vmap_of_scans_matches_separate_donated_steps(kind, sampler, strict):
         assert jax.tree.map(jax.typeof, buffer) == types
 
 
+def assert_lowers(function, kind, sampler, *args):
+    """`function` takes a buffer first, and returns one of the same types first."""
+    buffer = jax.eval_shape(lambda: kind.make(sampler))
+    exported = export.export(jax.jit(function), platforms=["cuda", "tpu"])(buffer, *args)
+    leaves = len(jax.tree.leaves(buffer))
+    assert exported.platforms == ("cuda", "tpu")
+    assert exported.out_avals[:leaves] == exported.in_avals[:leaves]
+
+
 @every(KINDS)
 def test_lowers_for_gpu_and_tpu_and_keeps_its_types(kind, sampler):
     steps = kind.inputs(np.random.default_rng(0), (ENVS,))
@@ -108,13 +134,90 @@ def test_lowers_for_gpu_and_tpu_and_keeps_its_types(kind, sampler):
         buffer = buffer.with_alpha(0.5).clear(where=flag)
         return buffer, buffer.top(2), buffer.priorities(batch.index)
 
-    buffer = jax.eval_shape(lambda: kind.make(sampler))
-    exported = export.export(jax.jit(everything), platforms=["cuda", "tpu"])(
-        buffer, jax.random.key(0), True
-    )
-    leaves = len(jax.tree.leaves(buffer))
-    assert exported.platforms == ("cuda", "tpu")
-    assert exported.out_avals[:leaves] == exported.in_avals[:leaves]
+    assert_lowers(everything, kind, sampler, jax.random.key(0), True)
+
+
+def study_step(kind, buffer, inputs):
+    steps, key = inputs
+    buffer, seen = study(kind, kind.add(buffer, steps), key)
+    pool = buffer if len(kind.pools) == 1 else buffer.pools[kind.pools[0]]
+    return buffer, (seen, buffer.stats(), pool.contents())
+
+
+STUDIED = [
+    ("transitions", "rank"),
+    ("reservoir", "uniform"),
+    ("lowest", "proportional"),
+    ("team", "distinct"),
+    ("episodes", "proportional"),
+    ("mixed_goals", "proportional"),
+    ("sharded_reservoir", "proportional"),
+    ("sharded_goals", "uniform"),
+    ("sharded_episodes", "stored"),
+]
+
+
+@these(("goals", "uniform", True), *STUDIED)
+def test_reads_and_rewrites_in_a_vmap_of_scans_match_separate_steps(kind, sampler, strict):
+    steps = kind.inputs(np.random.default_rng(0), (2, 14, kind.envs))
+
+    def step(buffer, inputs):
+        return study_step(kind, buffer, inputs)
+
+    def run(steps):
+        buffer, seen = lax.scan(step, kind.make(sampler), (steps, keys(14)))
+        return seen, buffer.added
+
+    # `added` depends on no data, so it has no axis for the members.
+    together, added = jax.device_get(jax.jit(jax.vmap(run, out_axes=(0, None)))(steps))
+    assert together[0]["batch"].valid[:, -1].all()
+    assert added == 14 * kind.envs * len(kind.pools)
+
+    chex.clear_trace_counter()
+    donating = jax.jit(chex.assert_max_traces(step, n=1), donate_argnums=0)
+    for member in range(2):
+        buffer = kind.make(sampler)
+        for t, key in enumerate(keys(14)):
+            buffer, seen = donating(buffer, (row(steps, (member, t)), key))
+            assert_close(seen, row(together, (member, t)))
+
+
+@these(("goals", "uniform"), *(pair for pair in STUDIED if "sharded" not in pair[0]))
+def test_reads_and_rewrites_lower_for_gpu_and_tpu_and_keep_their_types(kind, sampler):
+    steps = kind.inputs(np.random.default_rng(0), (ENVS,))
+    assert_lowers(functools.partial(study_step, kind), kind, sampler, (steps, jax.random.key(0)))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        KINDS["items"],
+        ALL["team"],
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in (
+                ALL["reservoir"],
+                ALL["sharded_items"],
+                ALL["sharded_team"],
+                Transitions(stack=None),
+                Transitions(final_obs=False, stack=None),
+                Transitions("manual", stack=None, keep_final_obs=True),
+            )
+        ),
+    ],
+    ids=str,
+)
+def test_contents_added_to_a_fresh_buffer_give_the_same_examples(kind):
+    def examples(buffer):
+        batch = jax.device_get(buffer.get(buffer.epoch(jax.random.key(0), 48)[0]))
+        data = row(batch.data, batch.valid)
+        return row(data, np.argsort(kind.ids(data)))
+
+    for seed in range(5):
+        buffer = filled(kind, kind.make(jr.Uniform()), seed, adds=2 + seed)
+        items, mask = buffer.contents()
+        assert buffer.size > 0
+        assert_close(examples(kind.make(jr.Uniform()).add(items, mask=mask)), examples(buffer))
 
 
 @every(KINDS, ["uniform", "rank"])

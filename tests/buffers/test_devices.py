@@ -15,8 +15,9 @@ from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import KEY, keys, row
 from tests.support.hlo import compiled, large_copies
 from tests.support.items import LINEAR
-from tests.support.kinds import ENVS, KINDS, SAMPLERS, Items, Sequences
+from tests.support.kinds import ALL, ENVS, KINDS, SAMPLERS, Items, Sequences
 from tests.support.meshes import make_mesh, sharded
+from tests.support.operations import study
 from tests.support.spellings import shard_map
 
 
@@ -130,7 +131,7 @@ def test_a_row_moved_to_another_shard_is_counted_and_a_strided_split_is_fine():
 )
 @pytest.mark.portable
 def test_only_scalars_cross_devices_and_nothing_is_copied(kind, sampler, adds_first):
-    kind, mesh = KINDS[kind], make_mesh()
+    kind = KINDS[kind]
 
     def step(buffer, steps, key):
         buffer = buffer.add(steps) if adds_first else buffer
@@ -138,6 +139,20 @@ def test_only_scalars_cross_devices_and_nothing_is_copied(kind, sampler, adds_fi
         buffer = buffer if adds_first else buffer.add(steps)
         return buffer.update_priorities(batch.index, kind.ids(batch.data)), batch
 
+    assert_stays_in_place(kind, sampler, step)
+
+
+@pytest.mark.parametrize("kind", ["goals", "episodes", "lowest", "reservoir"])
+@pytest.mark.slow
+def test_reads_along_examples_and_rewrites_stay_on_their_devices(kind):
+    def step(buffer, steps, key):
+        return study(ALL[kind], buffer.add(steps), key, 256)
+
+    assert_stays_in_place(ALL[kind], "proportional", step)
+
+
+def assert_stays_in_place(kind, sampler, step):
+    mesh = make_mesh()
     split = jax.NamedSharding(mesh, P("data"))
     shapes = (
         jax.eval_shape(lambda: sharded(kind, SAMPLERS[sampler], mesh, 2**20)),

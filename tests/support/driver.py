@@ -17,12 +17,15 @@ from tests.support.checks import assert_close
 from tests.support.draws import row
 from tests.support.kinds import ENVS, Items, Sequences, Transitions
 from tests.support.model import Model, id_of, zeros_like
+from tests.support.operations import reward_fn, terminal_fn
 
 PRIORITIES = np.float32([0, 0.5, 0.5, -0.5, 1, 2, -2, 2.7, 7, np.nan, np.inf])
 BATCH = 8
 # Every index has this many rows, since each shape is another program to compile. It is more than
 # any buffer here holds.
 ROWS = 48
+READS = ["get", "epoch", "age", "index_of", "contents", "stats"]
+EPISODE_READS = ["ahead", "hindsight", "episode_starts"]
 
 
 def stack(trees):
@@ -32,24 +35,14 @@ def stack(trees):
 def operations_of(kind):
     """The names of the methods of `Run` that `kind` supports, repeated by how often to call."""
     storage = kind.storage
-    names = ["add"] * 7 + ["update"] * 4 + ["clear", "keep", "alpha", "get", "epoch"]
-    names += ["rewrite", "age", "index_of", "contents", "stats"]
+    names = ["add"] * 7 + ["update"] * 4 + ["clear", "keep", "alpha", "rewrite", *READS * 2]
     if isinstance(storage, Items):
         names += ["pop"] * (kind.shards == 1 and storage.evict == "oldest")
     elif isinstance(storage, Sequences):
-        names += ["write_back"] + ["end", "episode_starts"] * storage.episodes
+        names += ["write_back"] + ["end", *["episode_starts"] * 3] * storage.episodes
     else:
-        names += ["end", "ahead"] + ["hindsight"] * 2 * storage.goals
+        names += ["end"] + ["ahead"] * 3 + ["hindsight"] * 3 * storage.goals
     return names + ["shares", "clear_pool"] * (len(kind.pools) > 1)
-
-
-def reward_fn(achieved, desired):
-    """Depends on both, so that it shows which observation and which goal it was given."""
-    return (achieved % 4).astype(np.float32) - (achieved != desired).astype(np.float32) / 2
-
-
-def terminal_fn(achieved, desired):
-    return achieved == desired
 
 
 @functools.partial(jax.jit, static_argnames=("strategy", "terminal_fn", "n_step"))
@@ -183,7 +176,7 @@ class Run:
             model.refresh()
 
     def get(self):
-        index, ids = self.pick()
+        index, ids = self.pick(0.9)
         batch = jax.device_get(self.buffer.get(index))
         assert self.check_rows(batch) == [id if id in self.examples else 0 for id in ids]
         assert_close(batch.probability, np.array([self.probability.get(id, 0.0) for id in ids]))
@@ -194,7 +187,7 @@ class Run:
         assert sorted(filter(None, ids)) == sorted(self.examples)
 
     def age(self):
-        (index, ids), examples = self.pick(), self.examples
+        (index, ids), examples = self.pick(0.9), self.examples
         wanted = [examples[id].age if id in examples else -1 for id in ids]
         assert self.buffer.age(index).tolist() == wanted
 
@@ -243,14 +236,14 @@ class Run:
                     assert_close(*([x["step"] for x in s.held(env)] for s in (again, storage)))
 
     def episode_starts(self):
-        index, ids = self.pick()
+        index, ids = self.pick(0.9)
         wanted = np.zeros((ROWS, self.kind.storage.length), bool)
         for i, example in self.live(ids):
             wanted[i] = example.starts
         assert_close(self.buffer.episode_starts(index), wanted)
 
     def ahead(self):
-        (index, ids), storage = self.pick(), self.kind.storage.model()
+        (index, ids), storage = self.pick(0.9), self.kind.storage.model()
         left = np.zeros(ROWS, np.int32)
         for i, example in self.live(ids):
             left[i] = len(example.episode) - 1 - example.t
@@ -274,7 +267,7 @@ class Run:
         assert self.check_rows(named) == later[:, 0].tolist()
 
     def hindsight(self):
-        (index, ids), storage = self.pick(), self.kind.storage.model()
+        (index, ids), storage = self.pick(0.9), self.kind.storage.model()
         strategy, terminal, returns = self.choose(
             [("future", terminal_fn, {}), ("final", None, {"gamma": 0.25, "n_step": 2})]
         )
@@ -317,14 +310,19 @@ class Run:
     def put_back(self, name, pool):
         self.buffer = pool if name is None else self.buffer.with_pool(name, pool)
 
-    def pick(self):
-        """An index of recent draws, some stale or repeated, among invalid rows; and its ids."""
-        rows = []
-        for drawn in self.drawn:  # each shard's rows go in its own part of the index
+    def pick(self, share=0.2):
+        """An index, and its ids. That share of its rows are held now or were drawn lately, so some
+        are stale or repeated. The others are invalid.
+        """
+        rows, ids = [], self.kind.ids(self.held.data).tolist()
+        held = [(row(self.held.index, i), ids[i]) for i in np.flatnonzero(self.held.valid)]
+        examples = self.examples
+        for shard, drawn in enumerate(self.drawn):  # each shard's rows go in its own part
+            known = drawn[-5 * BATCH // self.kind.shards :]
+            known += [(index, id) for index, id in held if examples[id].shard == shard]
             invalid = drawn[0][0].replace(slot=np.int32(-1)), 0
             for _ in range(ROWS // self.kind.shards):
-                lately = drawn[-5 * BATCH // self.kind.shards :]
-                rows.append(self.choose(lately) if self.rng.random() < 0.2 else invalid)
+                rows.append(self.choose(known) if self.rng.random() < share else invalid)
         indices, ids = zip(*rows, strict=True)
         return stack(indices), ids
 
@@ -456,6 +454,7 @@ def follow_the_model(kind, sampler, *, examples=5, operations=None, **options):
         # Every operation comes at least twice.
         for operation in [*first, *run.rng.permutation(2 * names)]:
             getattr(run, operation)()
-            run.check()
+            if operation not in READS + EPISODE_READS:
+                run.check()
 
     follow()

@@ -146,8 +146,9 @@ class Transitions:
         if step is None:
             step = zeros_like(episode[t]["step"])
         elif step.truncated is not None:
-            cut = bool(following) and following[0]["step"] is None and not step.terminated
-            step = step.replace(truncated=np.bool_(cut))
+            # Under "next_step", the observation after a truncation may not have come yet.
+            cut = following[0]["step"] is None if following else step.truncated
+            step = step.replace(truncated=np.bool_(cut and not step.terminated))
         return step.replace(obs=self._stacked(episode, t + offset), final_obs=None)
 
     def relabelled(self, episode, t, goal, reward_fn, terminal_fn, **returns):

@@ -10,7 +10,8 @@ from jax import lax
 
 import jaxreplay as jr
 from tests.support.hlo import CAPACITY, assert_no_copy, compiled, large_copies
-from tests.support.kinds import ENVS, KINDS, MAIN_SAMPLERS, SAMPLERS, every
+from tests.support.kinds import ENVS, KINDS, MAIN_SAMPLERS, SAMPLERS, every, these
+from tests.support.operations import study
 
 
 def learn(kind, buffer, key, batch_size=32, between=lambda buffer: buffer):
@@ -84,6 +85,15 @@ def with_write_back(kind, buffer, steps, key):
     return buffer.update_steps(batch.index, {"x": jnp.ones((8, 3, 2))}), batch.data["x"].sum()
 
 
+def add_and_study(kind, buffer, steps, key):
+    return study(kind, kind.add(buffer, steps), key, 32)
+
+
+def study_and_add(kind, buffer, steps, key):
+    buffer, seen = study(kind, buffer, key, 32)
+    return kind.add(buffer, steps), seen
+
+
 @pytest.mark.parametrize(
     "order", [add_sample_update, sample_add_update, several_updates, inside_cond]
 )
@@ -122,6 +132,34 @@ def test_other_operations(kind, sampler, order):
 @pytest.mark.portable
 def test_other_buffers(kind, sampler, order, members):
     assert_no_copy(KINDS[kind], SAMPLERS[sampler], order, members)
+
+
+@these(
+    ("goals", "proportional", True),
+    ("episodes", "uniform", True),
+    ("lowest", "proportional", True),
+    ("reservoir", "uniform", True),
+    ("items", "proportional"),
+    ("team", "uniform"),
+    ("sequences", "rank"),
+    ("mixed_goals", "uniform"),
+)
+def test_reads_along_examples_and_rewrites(kind, sampler):
+    assert_no_copy(kind, sampler, add_and_study)
+
+
+@pytest.mark.parametrize(
+    ("order", "members"),
+    [(study_and_add, ()), (add_and_study, (2,)), (sample_add_update, ()), (with_clear, ())],
+)
+@these(
+    ("goals", "uniform"),
+    ("episodes", "proportional"),
+    ("lowest", "proportional"),
+    ("reservoir", "proportional"),
+)
+def test_evictions_and_episodes_in_other_orders(kind, sampler, order, members):
+    assert_no_copy(kind, sampler, order, members)
 
 
 @pytest.mark.portable

@@ -1,0 +1,41 @@
+"""Traceable uses of the operations that read along examples and write them back."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxreplay as jr
+from tests.support.kinds import Sequences, Transitions
+
+
+def reward_fn(achieved, desired):
+    """Depends on both, so that it shows which observation and which goal it was given."""
+    return (achieved % 4).astype(np.float32) - (achieved != desired).astype(np.float32) / 2
+
+
+def terminal_fn(achieved, desired):
+    return achieved == desired
+
+
+def study(kind, buffer, key, batch_size=4):
+    """Draws a batch, reads all that `kind` can tell of it, and writes some of it back."""
+    storage, pool = kind.storage, {} if len(kind.pools) == 1 else {"pool": kind.pools[0]}
+    returns = {}
+    if isinstance(storage, Transitions):
+        returns = {"n_step": jax.random.randint(key, (), 1, storage.n_step + 1)}
+    batch = buffer.sample(key, batch_size, **returns)
+    index, odd = batch.index, kind.ids(batch.data) % 2 == 1
+    seen = {"batch": batch, "age": buffer.age(index), "index": buffer.index_of(index.slot, **pool)}
+
+    if isinstance(storage, Transitions):
+        seen["left"] = buffer.steps_left(index)
+        seen["ahead"] = buffer.ahead(index, seen["left"] // 2)
+        if storage.goals:
+            seen["hindsight"] = jr.hindsight(buffer, batch, key, reward_fn, terminal_fn=terminal_fn)
+        values = {"action": batch.data.action // 2}
+    else:
+        values = {"x": jnp.ones_like(batch.data["x"])}
+    if isinstance(storage, Sequences):
+        seen["starts"] = buffer.episode_starts(index)
+    buffer = buffer.update_data(index, values, mask=odd)
+    return buffer.update_priorities(index, kind.ids(batch.data) % 5, mask=~odd), seen

@@ -56,7 +56,6 @@ def test_frequencies_under_other_evictions_and_alignments(kind, sampler):
 
 
 @pytest.mark.parametrize("name", ["proportional", "rank"])
-@pytest.mark.portable
 def test_the_code_for_accelerators_gives_the_same_frequencies(name, monkeypatch):
     calls = []
 
@@ -83,7 +82,7 @@ def train_step(kind, buffer, inputs, beta=0.5):
     return lax.cond(buffer.size > 2, update, lambda same: same, buffer), batch
 
 
-@every(KINDS, MAIN_SAMPLERS)
+@every(KINDS, MAIN_SAMPLERS, portable=True)
 def test_a_vmap_of_scans_matches_separate_donated_steps(kind, sampler, strict):
     """Buffers are built inside the vmap, with traced alpha and beta."""
     steps, alphas = kind.inputs(np.random.default_rng(0), (2, 14, ENVS)), np.float32([0.3, 0.9])
@@ -125,7 +124,7 @@ def assert_lowers(function, kind, sampler, *args):
     assert exported.out_avals[:leaves] == exported.in_avals[:leaves]
 
 
-@every(KINDS)
+@every(KINDS, portable=True)
 def test_lowers_for_gpu_and_tpu_and_keeps_its_types(kind, sampler):
     steps = kind.inputs(np.random.default_rng(0), (ENVS,))
 
@@ -144,20 +143,15 @@ def study_step(kind, buffer, inputs):
     return buffer, (seen, buffer.stats(), pool.contents())
 
 
-STUDIED = [
-    ("transitions", "rank"),
-    ("reservoir", "uniform"),
+@these(
+    ("goals", "uniform", True),
     ("lowest", "proportional"),
     ("team", "distinct"),
-    ("episodes", "proportional"),
     ("mixed_goals", "proportional"),
     ("sharded_reservoir", "proportional"),
     ("sharded_goals", "uniform"),
     ("sharded_episodes", "stored"),
-]
-
-
-@these(("goals", "uniform", True), *STUDIED)
+)
 def test_reads_and_rewrites_in_a_vmap_of_scans_match_separate_steps(kind, sampler, strict):
     steps = kind.inputs(np.random.default_rng(0), (2, 14, kind.envs))
 
@@ -182,7 +176,7 @@ def test_reads_and_rewrites_in_a_vmap_of_scans_match_separate_steps(kind, sample
             assert_close(seen, row(together, (member, t)))
 
 
-@these(("goals", "uniform"), *(pair for pair in STUDIED if "sharded" not in pair[0]))
+@these(("goals", "uniform"), ("lowest", "rank"), ("reservoir", "uniform"), ("episodes", "stored"))
 def test_reads_and_rewrites_lower_for_gpu_and_tpu_and_keep_their_types(kind, sampler):
     steps = kind.inputs(np.random.default_rng(0), (ENVS,))
     assert_lowers(functools.partial(study_step, kind), kind, sampler, (steps, jax.random.key(0)))

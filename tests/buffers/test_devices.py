@@ -62,12 +62,15 @@ def test_normalization_and_the_default_priority_are_global():
     ("kind", "mesh"),
     [
         ("items", lambda: make_mesh((2, 2), ("model", "data"), AxisType.Explicit)),
-        ("transitions", lambda: make_mesh((2,), kind=AxisType.Explicit)),
+        pytest.param(
+            "transitions",
+            lambda: make_mesh((2,), kind=AxisType.Explicit),
+            marks=pytest.mark.portable,
+        ),
         ("sequences", lambda: make_mesh((2,))),
     ],
 )
 @pytest.mark.slow
-@pytest.mark.portable
 def test_each_shard_is_a_plain_buffer_of_its_own_environments(kind, mesh):
     kind, mesh, rng = KINDS[kind], mesh(), np.random.default_rng(0)
     buffer, plain = sharded(kind, LINEAR, mesh), [kind.make(LINEAR)] * 2
@@ -125,11 +128,10 @@ def test_a_row_moved_to_another_shard_is_counted_and_a_strided_split_is_fine():
     ("kind", "sampler", "adds_first"),
     [
         ("items", "stored", False),
-        ("transitions", "proportional", True),
+        pytest.param("transitions", "proportional", True, marks=pytest.mark.portable),
         ("sequences", "rank", True),
     ],
 )
-@pytest.mark.portable
 def test_only_scalars_cross_devices_and_nothing_is_copied(kind, sampler, adds_first):
     kind = KINDS[kind]
 
@@ -195,14 +197,13 @@ def test_what_has_no_sharded_meaning_is_refused(message, mistake):
     ("kind", "sampler", "transform"),
     [
         ("items", "rank", "shard_map"),
-        ("transitions", "proportional", "shard_map"),
+        pytest.param("transitions", "proportional", "shard_map", marks=pytest.mark.portable),
         ("sequences", "uniform", "shard_map"),
         ("mixture", "stored", "shard_map"),
-        ("transitions", "rank", "pmap"),
+        pytest.param("transitions", "rank", "pmap", marks=pytest.mark.portable),
     ],
 )
 @pytest.mark.slow
-@pytest.mark.portable
 def test_plain_buffers_are_a_carry_of_scan_over_vmap_on_each_device(kind, sampler, transform):
     kind, sampler, mesh = KINDS[kind], SAMPLERS[sampler], make_mesh((2,))
 

@@ -8,7 +8,7 @@ from tests.support.kinds import SAMPLERS, STORAGES, Items, Sequences, Transition
 from tests.support.spellings import enable_x64
 
 
-@every()
+@every(portable=True)
 def test_every_storage_and_sampler(kind, sampler, strict):
     follow_the_model(kind, sampler)
 
@@ -22,6 +22,7 @@ def test_every_storage_and_sampler(kind, sampler, strict):
     ("sharded_items", "distinct"),
     ("sharded_transitions", "proportional"),
     ("sharded_sequences", "stored"),
+    portable=True,
 )
 def test_mixtures_and_shards(kind, sampler, strict):
     normalize = "buffer" if isinstance(sampler, jr.Proportional) else "batch"
@@ -30,17 +31,13 @@ def test_mixtures_and_shards(kind, sampler, strict):
 
 @these(
     ("reservoir", "proportional", True),
-    ("reservoir", "distinct"),
     ("reservoir", "rank"),
     ("lowest", "stored", True),
-    ("lowest", "proportional"),
     ("lowest", "rank"),
     ("goals", "uniform", True),
-    ("goals", "rank"),
     ("team", "proportional", True),
     ("episodes", "proportional", True),
     ("episodes", "distinct"),
-    ("episodes", "rank"),
     ("mixed_reservoir", "uniform"),
     ("mixed_lowest", "proportional"),
     ("mixed_goals", "proportional"),

@@ -1,6 +1,7 @@
 """Every storage and sampler, small, with random inputs and the matching model."""
 
 import dataclasses
+import itertools
 
 import jax
 import numpy as np
@@ -258,8 +259,8 @@ ALL = {
     },
 }
 
-# These pairs run on every supported version of JAX. The others are slow, except for items.
-_PORTABLE = {
+# Each storage and wrapper is in one of these pairs. A portable test runs them on every JAX.
+_CHOSEN = {
     ("items", "rank"),
     ("items", "distinct"),
     ("transitions", "proportional"),
@@ -267,26 +268,26 @@ _PORTABLE = {
     ("mixture", "proportional"),
     ("sharded_sequences", "stored"),
 }
+_QUICK = _CHOSEN | {("items", "uniform"), ("items", "proportional")}
 
 
-def pair(kind, sampler, portable=False):
+def pair(kind, sampler, chosen=False, portable=False):
     """Test parameters, marked by how often they run."""
-    marks = [] if kind == "items" else [pytest.mark.slow]
-    if portable or (kind, sampler) in _PORTABLE:
-        marks = [pytest.mark.portable]
+    marks = [] if chosen or (kind, sampler) in _QUICK else [pytest.mark.slow]
+    if chosen or (portable and (kind, sampler) in _CHOSEN):
+        marks.append(pytest.mark.portable)
     return pytest.param(ALL[kind], SAMPLERS[sampler], id=f"{kind}-{sampler}", marks=marks)
 
 
-def every(storages=STORAGES, samplers=SAMPLERS):
+def every(storages=STORAGES, samplers=SAMPLERS, portable=False):
     """Parametrize a test over `kind` and `sampler`."""
-    pairs = [(kind, sampler) for kind in storages for sampler in samplers]
-    # Eviction by priority refuses the samplers that keep none.
-    return these(*(p for p in pairs if "lowest" not in p[0] or p[1] not in ("uniform", "distinct")))
+    return these(*itertools.product(storages, samplers), portable=portable)
 
 
-def these(*pairs):
-    """As `every`, for some pairs of names. A third entry that is true makes a pair portable."""
-    return pytest.mark.parametrize(("kind", "sampler"), [pair(*names) for names in pairs])
+def these(*pairs, portable=False):
+    """As `every`, for some pairs. A true third entry makes a pair quick and portable."""
+    params = [pair(*names, portable=portable) for names in pairs]
+    return pytest.mark.parametrize(("kind", "sampler"), params)
 
 
 def filled(kind, buffer, seed=0, adds=4, envs=None):

@@ -95,14 +95,19 @@ def study_and_add(kind, buffer, steps, key):
 
 
 @pytest.mark.parametrize(
-    "order", [add_sample_update, sample_add_update, several_updates, inside_cond]
+    "order",
+    [
+        add_sample_update,
+        sample_add_update,
+        *(pytest.param(order, marks=pytest.mark.slow) for order in (several_updates, inside_cond)),
+    ],
 )
-@every(samplers=MAIN_SAMPLERS)
+@every(samplers=MAIN_SAMPLERS, portable=True)
 def test_orders(kind, sampler, order):
     assert_no_copy(kind, sampler, order)
 
 
-@every(samplers=MAIN_SAMPLERS)
+@every(samplers=MAIN_SAMPLERS, portable=True)
 def test_under_vmap(kind, sampler):
     assert_no_copy(kind, sampler, add_sample_update, members=(2,))
 
@@ -129,17 +134,16 @@ def test_other_operations(kind, sampler, order):
     ],
 )
 @pytest.mark.slow
-@pytest.mark.portable
 def test_other_buffers(kind, sampler, order, members):
     assert_no_copy(KINDS[kind], SAMPLERS[sampler], order, members)
 
 
 @these(
     ("goals", "proportional", True),
-    ("episodes", "uniform", True),
+    ("episodes", "uniform"),
     ("lowest", "proportional", True),
-    ("reservoir", "uniform", True),
-    ("items", "proportional"),
+    ("reservoir", "uniform"),
+    ("items", "stored"),
     ("team", "uniform"),
     ("sequences", "rank"),
     ("mixed_goals", "uniform"),

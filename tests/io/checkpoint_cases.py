@@ -1,7 +1,7 @@
 """A buffer of each kind, with a history.
 
-`JAX_NUM_CPU_DEVICES=2 python -m tests.io.checkpoint_cases` saves them as a new format's fixtures.
-Those of a released format are never written again: they stand for users' files.
+`JAX_NUM_CPU_DEVICES=2 python -m tests.io.checkpoint_cases` saves those that today's format has no
+fixture of. A fixture is never written again: it stands for users' files.
 """
 
 from pathlib import Path
@@ -12,10 +12,11 @@ import numpy as np
 
 import jaxreplay as jr
 from jaxreplay._src.io.folders import FORMAT
-from tests.support.kinds import KINDS, SAMPLERS, Items, Transitions, filled
+from tests.support.kinds import KINDS, SAMPLERS, Items, Sequences, Transitions, filled
 from tests.support.meshes import make_mesh, sharded
 
 FIXTURES = Path(__file__).parents[1] / "checkpoints"
+SAVED = [f"{x.parent.name}/{x.stem}" for x in sorted(FIXTURES.glob("format?/*.npz"))]
 
 
 class Exotic(Items):
@@ -47,6 +48,7 @@ class Sharded(Transitions):
         return sharded(Transitions(), sampler, make_mesh((2,)))
 
 
+AGENTS = Transitions("manual", keep_final_obs=True, truncates=False, agents="tree")
 CASES = {
     "items": (Exotic(), SAMPLERS["distinct"], 2),
     "transitions": (Transitions("next_step", final_obs=False), SAMPLERS["stored"], 2),
@@ -54,6 +56,10 @@ CASES = {
     "mixture": (KINDS["mixture"], SAMPLERS["segments"], 2),
     "vmapped": (Vmapped(), SAMPLERS["proportional"], 2),
     "sharded": (Sharded(), SAMPLERS["rank"], 4),
+    "reservoir": (Items(evict="reservoir"), SAMPLERS["uniform"], 2),
+    "lowest_priority": (Items(evict="lowest_priority"), SAMPLERS["proportional"], 2),
+    "agents": (AGENTS, SAMPLERS["proportional"], 2),
+    "aligned": (Sequences(align="episode"), SAMPLERS["proportional"], 2),
 }
 
 
@@ -78,6 +84,7 @@ def future(name, buffer):
     seen = {}
     for time, state in (("now", buffer), ("later", filled(kind, buffer, 1, adds=1, envs=envs))):
         batch, priority = (jax.vmap(everything) if name == "vmapped" else everything)(state)
+        seen[time + ".added"] = np.asarray(state.added)
         valid, ids = np.asarray(batch.valid), np.asarray(kind.ids(batch.data))
         order = np.argsort(ids[valid], kind="stable")
         for path, leaf in jax.tree.leaves_with_path((batch, priority)):
@@ -90,9 +97,8 @@ def future(name, buffer):
 
 if __name__ == "__main__":
     folder = FIXTURES / f"format{FORMAT}"
-    folder.mkdir(parents=True)
     for name in CASES:
-        jr.save(folder / name, with_history(name))
-        np.savez_compressed(folder / f"{name}.npz", **future(name, with_history(name)))
-    for marker in folder.rglob("commit_success.txt"):  # Orbax writes the local path there
-        marker.write_bytes(b" " * marker.stat().st_size)
+        if not (folder / name).exists():
+            jr.save(folder / name, with_history(name))
+            (folder / name / "jaxreplay.lock").unlink(missing_ok=True)
+            np.savez_compressed(folder / f"{name}.npz", **future(name, with_history(name)))

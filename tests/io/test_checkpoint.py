@@ -14,13 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
-from flax import nnx
 from jax.sharding import AxisType
 
 import jaxreplay as jr
 from jaxreplay._src.io import rows
 from jaxreplay._src.io.checkpoint import Outside, load_split, save_split
-from tests.io.checkpoint_cases import CASES, FIXTURES, Exotic, abstract, future, with_history
+from tests.io.checkpoint_cases import CASES, FIXTURES, SAVED, Exotic, abstract, future, with_history
 from tests.support.checks import assert_close
 from tests.support.draws import KEY, keys, row
 from tests.support.items import LINEAR, holding
@@ -33,12 +32,26 @@ ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu"}
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("name", CASES)
-def test_format_1_still_loads(name):
-    """This test and its files are a promise to users. Later formats get folders of their own."""
-    seen = future(name, jr.load(FIXTURES / "format1" / name, abstract(name)))
-    with np.load(FIXTURES / "format1" / f"{name}.npz") as wanted:
+@pytest.mark.parametrize("name", SAVED)
+def test_the_files_of_every_format_still_load(name):
+    """This test and its files are a promise to users."""
+    path = FIXTURES / name
+    seen = future(path.name, jr.load(path, abstract(path.name)))
+    with np.load(path.with_suffix(".npz")) as wanted:
         assert_close({key: seen[key] for key in wanted}, dict(wanted))
+
+
+def test_format_1_counts_the_rows_ever_written_as_added():
+    assert jr.load(FIXTURES / "format1" / "items").added == 4 * 3 * 2
+
+
+def test_format_1_windows_of_one_step_learn_where_episodes_start():
+    """Two environments of 4 rows. One took steps 0 to 5, the other 10 to 12; 3 and 12 are ends."""
+    buffer = jr.load(FIXTURES / "format1_one_step")
+    buffer = buffer.add({"id": np.array([6, 13]), "done": np.zeros(2, bool)})
+    index = buffer.index_of(np.arange(8))
+    starts = buffer.get(index).data["id"][buffer.episode_starts(index)]
+    assert sorted(starts.tolist()) == [4, 10, 13]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -253,6 +266,8 @@ def test_buffers_survive_in_a_users_train_state(kind, sampler, tmp_path):
         checkpointer.save(tmp_path / "state", state)
         checkpointer.wait_until_finished()
         chex.assert_trees_all_equal(checkpointer.restore(tmp_path / "state", empty), state)
+
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
 
     class Agent(nnx.Module):
         def __init__(self):

@@ -14,7 +14,6 @@ from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.mixture import mixture
 from jaxreplay._src.buffers.sharded import sharded
 from jaxreplay._src.constructors import item_buffer, sequence_buffer, transition_buffer
-from jaxreplay._src.inputs.casts import DType
 from jaxreplay._src.inputs.spec import Leaf
 from jaxreplay._src.io import containers, formats
 from jaxreplay._src.io.folded import folded
@@ -37,7 +36,8 @@ _KEYS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg
 def rebuild(root: Path, manifest: Manifest) -> Buffer:
     described = [manifest.get(key) for key in ("settings", "containers", "axis")]
     try:
-        return _abstract(json.dumps(described), jax.dtypes.canonicalize_dtype(float))
+        setting = jax.dtypes.canonicalize_dtype(float), *jax.devices()
+        return _abstract(json.dumps(described), setting)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ValueError(
             f"the buffer in {root} cannot be rebuilt from its manifest. Pass `like`, a buffer made "
@@ -46,7 +46,7 @@ def rebuild(root: Path, manifest: Manifest) -> Buffer:
 
 
 @functools.lru_cache(1)  # so that a load that a save has overtaken is quick to start again
-def _abstract(described: str, _x64: DType) -> Buffer:
+def _abstract(described: str, _setting: Any) -> Buffer:
     settings, trees, axis = json.loads(described)
     cores = list(formats.by_core(settings).values())
     yields_transitions = any(own["storage"] == "transitions" for own in cores)

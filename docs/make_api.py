@@ -15,7 +15,8 @@ SECTIONS = {
     "Operations": ["Buffer", "Mixture", "add", "sample", "update_priorities"],
     "Python loops": ["ReplayMemory"],
     "Records": ["Batch", "Index", "Step", "Transition"],
-    "Helpers": ["hindsight", "frame_history", "FrameHistory", "pad", "save", "load"],
+    "Helpers": ["hindsight", "frame_history", "FrameHistory", "pad"],
+    "Data in and out": ["from_dataset", "transfer", "save", "load"],
 }
 PATH = Path(__file__).with_name("api.md")
 

@@ -10,6 +10,8 @@ from jaxreplay._src.hindsight import hindsight
 from jaxreplay._src.host.memory import ReplayMemory
 from jaxreplay._src.inputs.pad import pad
 from jaxreplay._src.io.checkpoint import load, save
+from jaxreplay._src.io.datasets import from_dataset
+from jaxreplay._src.io.transfer import transfer
 from jaxreplay._src.records import Batch, Index, Step, Transition
 from jaxreplay._src.sampling.base import Sampler
 from jaxreplay._src.sampling.proportional import Proportional
@@ -31,6 +33,7 @@ __all__ = [
     "Uniform",
     "add",
     "frame_history",
+    "from_dataset",
     "hindsight",
     "item_buffer",
     "load",
@@ -40,6 +43,7 @@ __all__ = [
     "save",
     "sequence_buffer",
     "sharded",
+    "transfer",
     "transition_buffer",
     "update_priorities",
 ]

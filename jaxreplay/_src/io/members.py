@@ -1,10 +1,12 @@
 """The members of a buffer: its shards, and the copies that `vmap` has stacked."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from jaxreplay._src.buffers.routing import Router
@@ -42,6 +44,19 @@ class Members:
         for _ in range(len(self.axes) - (self.shards is not None)):
             run = jax.vmap(run)
         return run(own)
+
+    @property
+    def count(self) -> int:
+        """Of the shards."""
+        return 1 if self.shards is None else self.shards.shards
+
+    def by_shard(self, x: np.ndarray) -> np.ndarray:
+        """`x` with its leading axes as `[vmapped member, shard]`."""
+        return x.reshape(math.prod(self.axes) // self.count, self.count, *x.shape[len(self.axes) :])
+
+    def put(self, x: np.ndarray) -> jax.Array:
+        """Undo `by_shard`, and give each member its part."""
+        return jax.device_put(x.reshape(*self.axes, *x.shape[2:]), self.sharding)
 
     def placements(self, tree: PyTree) -> PyTree:
         """Where to put arrays that will replace those of `tree`."""

@@ -8,6 +8,8 @@ from tqdm import tqdm
 T = TypeVar("T")
 
 
-def progress(pieces: Iterable[T], doing: str, each: int, unit: str) -> Iterable[T]:
+def progress(
+    pieces: Iterable[T], doing: str, each: int, unit: str, total: int | None = None
+) -> Iterable[T]:
     """`pieces`, each of which stands for so many `unit`s."""
-    return tqdm(pieces, doing, unit=f" {unit}", unit_scale=each, delay=2, leave=False)
+    return tqdm(pieces, doing, total, unit=f" {unit}", unit_scale=each, delay=2, leave=False)

@@ -10,7 +10,7 @@ import pytest
 from tests.support.pages import ROOT
 
 EXAMPLES = ROOT / "examples"
-NOTEBOOKS = ["tour.ipynb", "dqn_sweep.ipynb", "blind_cliffwalk.ipynb"]
+NOTEBOOKS = ["tour.ipynb", "python_loop.ipynb", "dqn_sweep.ipynb", "blind_cliffwalk.ipynb"]
 EACH = pytest.mark.parametrize("name", NOTEBOOKS)
 
 

@@ -17,6 +17,7 @@ HERE = Path(__file__).parent
 EXAMPLES = HERE.parent
 NOTEBOOKS = {
     "tour.ipynb": "tour.py",
+    "python_loop.ipynb": "python_loop.py",
     "dqn_sweep.ipynb": "dqn_sweep.py",
     "blind_cliffwalk.ipynb": "cliffwalk.py",
 }

@@ -3,8 +3,6 @@ PYTHON ?= python3
 # The tests spend their time compiling. This spares LLVM's optimizations, and none of XLA's own.
 QUICK = XLA_FLAGS=--xla_backend_optimization_level=0
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
-# Python compiles what it imports, which is a small part of what is installed.
-INSTALL = pip install -q --no-compile
 PORTABLE = -m portable $(ARGS)
 
 .PHONY: demo test test-all test-oldest test-colab test-newest test-adapters notebooks lint
@@ -26,7 +24,7 @@ test-oldest test-colab: test-%: .venv-%/ready
 
 # Without gymnax, which caps JAX. The newest JAX may need a newer PYTHON.
 test-newest: .venv-newest/ready
-	.venv-newest/bin/python -m $(INSTALL) --upgrade jax jaxlib flax
+	.venv-newest/bin/python -m pip install -q --upgrade jax jaxlib flax
 	.venv-newest/bin/python -c "import sys, jax; print(sys.version, 'JAX', jax.__version__)"
 	$(QUICK) .venv-newest/bin/python $(PYTEST) $(PORTABLE)
 
@@ -70,16 +68,16 @@ extras-tpu = tpu
 
 .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/python -m $(INSTALL) -e ".[$(extras-$*)]"
+	.venv-$*/bin/python -m pip install -q -e ".[$(extras-$*)]"
 	touch $@
 
 # As for a user of these stacks, `pip install .` comes after the pins. It must leave them alone.
 .venv-oldest/ready .venv-colab/ready: .venv-%/ready: pyproject.toml .ci/%.txt
 	$(PYTHON) -m venv --clear .venv-$*
-	.venv-$*/bin/python -m $(INSTALL) -r .ci/$*.txt
-	.venv-$*/bin/python -m $(INSTALL) .
+	.venv-$*/bin/python -m pip install -q -r .ci/$*.txt
+	.venv-$*/bin/python -m pip install -q .
 	.venv-$*/bin/python -m pip freeze | tr _ - > .venv-$*/installed.txt
 	@if grep -v '^#' .ci/$*.txt | grep -vixFf .venv-$*/installed.txt; then \
 		echo "pip install . changed these pins"; exit 1; fi
-	.venv-$*/bin/python -m $(INSTALL) -c .ci/$*.txt -e ".[$(extras-$*)]"
+	.venv-$*/bin/python -m pip install -q -c .ci/$*.txt -e ".[$(extras-$*)]"
 	touch $@

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jaxreplay as jr
 
 KEY = jax.random.key(0)
+PRIORITIZED = pytest.mark.parametrize("sampler", [jr.Proportional(), jr.RankBased()], ids=type)
 
 
 def steps(done):
@@ -40,6 +41,7 @@ def test_added_counts_what_was_offered_and_is_not_batched(kind):
 
 
 @pytest.mark.parametrize("kind", MAKE)
+@pytest.mark.portable
 def test_a_gate_on_added_skips_the_learner_under_vmap(kind):
     learned = []
 
@@ -74,6 +76,7 @@ def warned_at(buffer, call):
     return messages
 
 
+@pytest.mark.portable
 def test_repeated_large_copies_are_warned_of_once():
     row = np.zeros(5, np.float32)
     for _ in range(2):  # Each buffer has its own count.
@@ -102,6 +105,26 @@ def assert_same(actual, expected):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5), actual, expected)
 
 
+@PRIORITIZED
+@pytest.mark.parametrize("kind", ["items", "transitions"])
+def test_seeds_may_be_split_over_an_explicit_mesh(mesh, sampler, kind):
+    def run(key):
+        buffer = jr.item_buffer(EXAMPLE, 16, sampler=sampler)
+        if kind == "transitions":
+            options = {"num_envs": 2, "autoreset": "same_step", "n_step": 2, "sampler": sampler}
+            buffer = jr.transition_buffer(EXAMPLE, 16, **options)
+
+        def step(buffer, key):
+            buffer = buffer.add(steps(jax.random.bernoulli(key, 0.5, (2,))))
+            batch = buffer.sample(key, 4)
+            return buffer.update_priorities(batch.index, 1 + batch.data.reward), batch.weight
+
+        return jax.lax.scan(step, buffer, jax.random.split(key, 5))[1]
+
+    sweep, keys = jax.jit(jax.vmap(run)), jax.random.split(KEY, 4)
+    assert_same(sweep(split(keys, mesh)), sweep(keys))
+
+
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
 @pytest.mark.parametrize("sampler", [jr.Uniform(), jr.Proportional(), jr.RankBased()], ids=type)
 def test_a_plain_buffer_takes_split_inputs(mesh, sampler, wrap):
@@ -117,6 +140,7 @@ def test_a_plain_buffer_takes_split_inputs(mesh, sampler, wrap):
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.portable
 def test_strides_of_an_index_work_on_an_explicit_mesh(mesh, wrap):
     buffer = jr.sharded(jr.item_buffer, 0.0, 16, mesh=mesh, sampler=jr.Proportional())
     buffer = buffer.add(np.arange(16.0))

@@ -69,6 +69,7 @@ IN_TURN = list(range(1, ROUNDS + 1))
     ],
     ids=["items", "windows", "mixture"],
 )
+@pytest.mark.portable
 def test_an_array_may_be_reused_after_add(make, add):
     buffer = reusing(aligned(1, WIDTH), make(), add)[-1]
     assert held(buffer.pools["a"] if isinstance(buffer, jr.Mixture) else buffer) == IN_TURN
@@ -172,6 +173,7 @@ def test_a_fill_that_every_leaf_holds_is_used():
     ],
     ids=str,
 )
+@pytest.mark.portable
 def test_a_finite_number_does_not_become_infinite(value, dtype):
     with pytest.raises(ValueError, match=np.dtype(dtype).name):
         stored(dtype, value)

@@ -44,7 +44,7 @@ def test_no_more_examples_than_segments_follow_the_exact_law(alpha):
         np.testing.assert_allclose(reported[:size], power_law(alpha, size), rtol=1e-3)
 
 
-@pytest.mark.parametrize("batch_size", [256, 24])
+@pytest.mark.parametrize("batch_size", [24, pytest.param(256, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "sampler",
     [

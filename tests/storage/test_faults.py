@@ -32,6 +32,18 @@ def as_transitions(x):
 
 
 REPLAYS = pytest.mark.parametrize("replay", [as_items, as_windows, as_transitions])
+NARROW = pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+
+
+@REPLAYS
+@NARROW
+@pytest.mark.portable
+def test_a_gradient_through_a_narrow_float_is_refused(replay, dtype):
+    def loss(x):
+        return replay(x).astype(jnp.float32).sum()
+
+    with pytest.raises(TypeError, match=r"(?s)(?=.*float32)(?=.*stop_gradient)"):
+        jax.eval_shape(jax.grad(loss), jnp.ones(4, dtype))
 
 
 @REPLAYS

@@ -45,6 +45,7 @@ bench: .venv-bench/ready
 bench-memory: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.memory atari
 	.venv-bench/bin/python -m benchmarks.memory checkpoint
+	.venv-bench/bin/python -m benchmarks.data
 
 h100: .venv-h100/ready
 	.venv-h100/bin/python -m benchmarks.h100

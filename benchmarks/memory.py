@@ -1,11 +1,14 @@
-"""Memory at full size, on the CPU: python -m benchmarks.memory {atari,checkpoint}"""
+"""Memory at full size, on a CPU under Linux: python -m benchmarks.memory {atari,checkpoint}"""
 
 import argparse
+import functools
 import os
 import resource
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from typing import Any
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
@@ -15,6 +18,7 @@ import numpy as np
 
 import jaxreplay
 from benchmarks.images import N_STEP, STACK, atari_buffer
+from benchmarks.peak import with_peak
 from benchmarks.timing import nbytes
 
 FRAME = 84 * 84
@@ -63,8 +67,8 @@ def atari() -> bool:
 
 
 def checkpoint() -> bool:
-    """Save 2 GB of incompressible data, let go of it, and load it."""
-    capacity, chunk = 500_000, 5000
+    """Save 512 MB of incompressible data, let go of it, and load it. Compiling counts."""
+    capacity, chunk = 128_000, 1000
 
     def make() -> jaxreplay.Buffer:
         return jaxreplay.item_buffer(jnp.zeros(1000), capacity, sampler=jaxreplay.Proportional())
@@ -72,30 +76,28 @@ def checkpoint() -> bool:
     def add(buffer: jaxreplay.Buffer, key: jax.Array) -> jaxreplay.Buffer:
         return buffer.add(jax.random.bits(key, (chunk, 1000)).astype(jnp.float32))
 
+    def measured(doing: str, work: Callable[[], Any], held: int) -> tuple[Any, float]:
+        start = time.perf_counter()
+        result, grown = with_peak(work)
+        print(
+            f"{doing} {size / 1e6:,.0f} MB in {time.perf_counter() - start:.1f} s, with a peak of "
+            f"{held + grown / size:.2f} buffers; target 1.5"
+        )
+        return result, held + grown / size
+
     buffer, add = make(), jax.jit(add, donate_argnums=0)
     for key in jax.random.split(jax.random.key(0), capacity // chunk):
         buffer = jax.block_until_ready(add(buffer, key))
-    size, wanted = nbytes(buffer) / 1e9, buffer.sample(jax.random.key(0), 256).data
+    size, wanted = nbytes(buffer), buffer.sample(jax.random.key(0), 256).data
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        jaxreplay.save(folder, buffer)
-        print(
-            f"saved {size:.2f} GB in {time.perf_counter() - start:.1f} s: "
-            f"peak {peak_gigabytes():.2f} GB"
-        )
+        _, saving = measured("saved", functools.partial(jaxreplay.save, folder, buffer), 1)
         del buffer
-        start = time.perf_counter()
-        buffer = jax.block_until_ready(jaxreplay.load(folder, jax.eval_shape(make)))
-    same, peak = (
-        bool((buffer.sample(jax.random.key(0), 256).data == wanted).all()),
-        peak_gigabytes(),
-    )
-    print(
-        f"loaded in {time.perf_counter() - start:.1f} s: peak {peak:.2f} GB, "
-        f"{peak / size:.2f} times the buffer"
-    )
+        buffer, loading = measured(
+            "loaded", lambda: jaxreplay.load(folder, jax.eval_shape(make)), 0
+        )
+    same = bool((buffer.sample(jax.random.key(0), 256).data == wanted).all())
     print(f"same samples: {same}")
-    return same and peak < 2.5 * size
+    return same and max(saving, loading) < 1.5
 
 
 if __name__ == "__main__":

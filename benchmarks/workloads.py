@@ -10,7 +10,7 @@ import jax
 from jax import Array
 
 import jaxreplay
-from benchmarks import agent, images, layer, sequences
+from benchmarks import agent, data, images, layer, sequences
 from benchmarks.peers import FLASHBAX_DEVICES, HAS_CPPRB
 from benchmarks.reference import PROPORTIONAL, RANK, UNIFORM, Reference, errors, full_buffer, items
 from benchmarks.timing import Contender, scanned
@@ -164,6 +164,14 @@ WORKLOADS = {
         [Target("ours", "flashbax", 1.5), Target("ours", "cpprb", None)],
     ),
     "huge": Workload("The same at 2^24", _huge, [Target("ours", "ours at 2^20", 1 / 2)]),
+    **{
+        evict: Workload(
+            f"The same at 2^20, with evict={evict!r}",
+            functools.partial(data.evicting, evict),
+            [Target("ours", "ours at 2^14", 1 / 2)],
+        )
+        for evict in ("reservoir", "lowest_priority")
+    },
     **{
         f"uniform{power}": Workload(
             f"Uniform, 2^{power}",

@@ -146,3 +146,11 @@ def test_sharded_dqn_resumes_after_a_kill(gymnax, tmp_path):
     assert number("resumed at step # on 4 devices", output) in (300, 600)
     assert number("step 900: mean return #", output) > 100  # random play gets 22
     assert [folder.name for folder in root.iterdir()] == ["step-000000000900"]
+
+
+def test_offline_data_gives_a_head_start(gymnax, run, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "")  # the example sets it, and this restores it
+    output = run("offline_to_online", "--episodes=30", "--steps=400", "--seeds=3")
+    assert number("# offline transitions", output) > 30 * 30
+    assert number("half offline: mean return #", output) > number("scratch: mean return #", output)
+    assert is_png("offline_to_online.png")

@@ -46,6 +46,7 @@ bench-memory: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.memory atari
 	.venv-bench/bin/python -m benchmarks.memory checkpoint
 	.venv-bench/bin/python -m benchmarks.data
+	.venv-bench/bin/python -m benchmarks.mapped
 
 h100: .venv-h100/ready
 	.venv-h100/bin/python -m benchmarks.h100

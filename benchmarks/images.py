@@ -133,8 +133,11 @@ def flashbax_atari(device: str) -> Contender:
     return scanned(step, state, frames(16, 1, STEPS_ADDED), 50)
 
 
-def cpprb_atari() -> Contender:
-    """With frame compression. It is spared the n-step returns and the actor's stacking."""
+def full_cpprb_atari() -> tuple[Any, dict[str, np.ndarray]]:
+    """A buffer with frame compression, and steps to add to it.
+
+    It is spared the n-step returns and the actor's stacking.
+    """
     import cpprb
 
     fields = {
@@ -155,6 +158,11 @@ def cpprb_atari() -> Contender:
     chunk, new = rollout(1000), rollout(STEPS_ADDED)
     for _ in range(CAPACITY // 1000):
         buffer.add(**chunk)
+    return buffer, new
+
+
+def cpprb_atari() -> Contender:
+    buffer, new = full_cpprb_atari()
 
     def step(_: int) -> None:
         buffer.add(**new)

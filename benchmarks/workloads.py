@@ -10,7 +10,7 @@ import jax
 from jax import Array
 
 import jaxreplay
-from benchmarks import agent, data, images, layer, sequences
+from benchmarks import agent, data, images, layer, loops, sequences
 from benchmarks.peers import FLASHBAX_DEVICES, HAS_CPPRB
 from benchmarks.reference import PROPORTIONAL, RANK, UNIFORM, Reference, errors, full_buffer, items
 from benchmarks.timing import Contender, scanned
@@ -197,6 +197,28 @@ WORKLOADS = {
     ),
     "vmap": Workload("vmap over 32 buffers of 2^17", _vmapped, [Target("ours", "flashbax", 5)]),
     "python": Workload("Python loop, NumPy input", _python, _BOTH),
+    "loop": Workload(
+        "ReplayMemory: a whole loop, prioritized",
+        loops.prioritized,
+        [Target("train", "cpprb", 2), Target("sample", "cpprb", 1.5)],
+    ),
+    "loop_uniform": Workload(
+        "ReplayMemory: a whole loop, uniform",
+        loops.uniform,
+        [
+            Target(ours, *peer)
+            for ours in ("train", "sample")
+            for peer in (("cpprb", 1), ("a NumPy ring", 1 / 1.15))
+        ],
+    ),
+    "loop_add": Workload(
+        "ReplayMemory: add one step",
+        loops.adds,
+        [Target(f"ours {name}", f"cpprb {name}") for name in ("uniform", "prioritized")],
+    ),
+    "loop_atari": Workload(
+        'ReplayMemory: Atari frames, store="host"', loops.atari, [Target("ours", "cpprb")]
+    ),
     "published": Workload(
         "32x32x3 images",
         images.published,

@@ -1,7 +1,7 @@
-"""DQN on real Atari frames: Gymnasium steps in a Python loop, and jitted calls donate the buffer.
+"""DQN on real Atari frames, in a Python loop that records them in a `ReplayMemory`.
 
-The buffer stores each 84x84 frame once, as uint8, and stacks four when it samples. The actor gets
-the very same stacks from `frame_history`. The default capacity takes 0.7 GB.
+The memory stores each 84x84 frame once, as uint8 on the host, and stacks four when it samples. The
+actor gets the very same stacks from the environment. The default capacity takes 0.7 GB.
 """
 
 import argparse
@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from ale_py.vector_env import AtariVectorEnv
+from gymnasium.wrappers.vector import ClipReward, RecordEpisodeStatistics
 from jax import Array
 from tqdm import trange
 
 import jaxreplay
 
-NUM_ENVS, FRAME_STACK, BATCH_SIZE = 4, 4, 32
+NUM_ENVS, BATCH_SIZE = 4, 32
 OPTIMIZER = optax.adam(1e-4, eps=1.5e-4)
 
 
@@ -28,7 +29,7 @@ class Network(nn.Module):
 
     @nn.compact
     def __call__(self, frames: Array) -> Array:
-        x = frames / 255
+        x = frames[:, 0] / 255
         for features, size, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
             x = nn.relu(nn.Conv(features, (size, size), stride, padding="VALID")(x))
         x = nn.relu(nn.Dense(512)(x.reshape(len(x), -1)))
@@ -51,19 +52,10 @@ def act(net: Network, params: Any, frames: Array, key: Array, epsilon: Array) ->
     )
 
 
-# Without donation, each of these calls would copy every frame in the buffer.
-add = jax.jit(jaxreplay.add, donate_argnums=0)
-push = jax.jit(jaxreplay.FrameHistory.push)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def learn(
-    net: Network, buffer: jaxreplay.Buffer, learner: Learner, key: Array, beta: Array
-) -> tuple[jaxreplay.Buffer, Learner, Array]:
-    batch = buffer.sample(key, BATCH_SIZE, beta=beta)
+def learn(net: Network, learner: Learner, batch: jaxreplay.Batch) -> tuple[Learner, Array, Array]:
     t, rows = batch.data, jnp.arange(BATCH_SIZE)
     best = net.apply(learner.params, t.next_obs).argmax(-1)
-    target = t.reward + t.discount * net.apply(learner.target, t.next_obs)[rows, best]
+    target = t.target(net.apply(learner.target, t.next_obs)[rows, best])
 
     def loss(params: Any) -> tuple[Array, Array]:
         error = target - net.apply(params, t.obs)[rows, t.action]
@@ -73,50 +65,35 @@ def learn(
     change, opt_state = OPTIMIZER.update(grads, learner.opt_state)
     params = optax.apply_updates(learner.params, change)
     learner = Learner(params, optax.incremental_update(params, learner.target, 0.002), opt_state)
-    return buffer.update_priorities(batch.index, error), learner, value
+    return learner, error, value
 
 
-def train(
-    game: str, steps: int, warmup: int, capacity: int, seed: int
-) -> tuple[jaxreplay.Buffer, list[float], float]:
-    """Returns the buffer, the finished episodes' scores and the last loss."""
+def train(game: str, steps: int, warmup: int, capacity: int, seed: int) -> tuple[int, Any, float]:
+    """Returns how many transitions are stored, the last episodes' scores and the last loss."""
     # Ask for single frames, [env, 1, 84, 84]: storing stacks would take four times the memory.
-    envs = AtariVectorEnv(game, num_envs=NUM_ENVS, stack_num=1, reward_clipping=False)
-    obs = envs.reset(seed=seed)[0][:, 0]
-    history = jaxreplay.frame_history(obs, FRAME_STACK, autoreset="next_step")
-    buffer = jaxreplay.transition_buffer(
-        jaxreplay.Step(obs=obs[0], action=0, reward=0.0, terminated=False, truncated=False),
-        capacity,
-        num_envs=NUM_ENVS,
-        autoreset="next_step",
-        n_step=3,
-        frame_stack=FRAME_STACK,
-        sampler=jaxreplay.Proportional(alpha=0.5),
+    ale = AtariVectorEnv(game, num_envs=NUM_ENVS, stack_num=1, reward_clipping=False)
+    scored = RecordEpisodeStatistics(ale, buffer_length=20)
+    options = {"n_step": 3, "frame_stack": 4, "sampler": jaxreplay.Proportional(alpha=0.5)}
+    envs, memory = jaxreplay.gymnasium.record(
+        ClipReward(scored, -1, 1), capacity, store="host", seed=seed, **options
     )
+    obs, _ = envs.reset(seed=seed)
     key, net_key = jax.random.split(jax.random.key(seed))
     net = Network(int(envs.single_action_space.n))
-    params = jax.jit(net.init)(net_key, history.stack)
-    learner = Learner(params, params, jax.jit(OPTIMIZER.init)(params))
+    params = jax.jit(net.init)(net_key, obs)
+    learner, loss = Learner(params, params, jax.jit(OPTIMIZER.init)(params)), [np.nan]
 
-    running, scores, loss = np.zeros(NUM_ENVS), [], np.nan
     for i in (bar := trange(steps, desc=game)):
-        key, act_key, learn_key = jax.random.split(key, 3)
         epsilon = np.interp(i, [warmup, warmup + steps / 10], [1.0, 0.01])
-        action = np.asarray(act(net, learner.params, history.stack, act_key, epsilon))
-        next_obs, reward, terminated, truncated, _ = envs.step(action)
-        buffer = add(buffer, jaxreplay.Step(obs, action, np.sign(reward), terminated, truncated))
-        obs, done = next_obs[:, 0], terminated | truncated
-        history = push(history, obs, done)
+        action = act(net, learner.params, obs, jax.random.fold_in(key, i), epsilon)
+        obs, *_, info = envs.step(np.asarray(action))
         if i >= warmup:
-            buffer, learner, loss = learn(net, buffer, learner, learn_key, 0.4 + 0.6 * i / steps)
-
-        running += reward
-        if done.any():
-            scores += running[done].tolist()
-            running[done] = 0
-            bar.set_postfix(score=np.mean(scores[-20:]))
+            step, beta = functools.partial(learn, net), 0.4 + 0.6 * i / steps
+            learner, loss = memory.train(step, learner, BATCH_SIZE, beta=beta)
+        if "episode" in info:
+            bar.set_postfix(score=np.mean(scored.return_queue))
     envs.close()
-    return buffer, scores, float(loss)
+    return len(memory), scored.return_queue, float(loss[0])
 
 
 def main() -> None:
@@ -129,10 +106,10 @@ def main() -> None:
     args = parser.parse_args()
 
     steps, warmup, capacity = (300, 297, 1000) if args.quick else (args.steps, 5000, args.capacity)
-    buffer, scores, loss = train(args.game, steps, warmup, capacity, args.seed)
-    print(f"{buffer.size} transitions stored, {len(scores)} episodes, last loss {loss:.4f}")
+    size, scores, loss = train(args.game, steps, warmup, capacity, args.seed)
+    print(f"{size} transitions stored, last loss {loss:.4f}")
     if scores:
-        print(f"mean score of the last {len(scores[-20:])} episodes: {np.mean(scores[-20:]):.1f}")
+        print(f"mean score of the last {len(scores)} episodes: {np.mean(scores):.1f}")
 
 
 if __name__ == "__main__":

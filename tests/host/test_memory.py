@@ -310,7 +310,7 @@ def test_what_a_memory_hands_out_or_is_given_outlives_its_calls():
 
 @pytest.mark.parametrize("store", STORES[:2])
 @pytest.mark.parametrize(
-    "call", [lambda m, x: m.sample(4), lambda m, x: m.add(item(0) | {"id": x}), lambda m, x: len(m)]
+    "call", [lambda m, x: m.sample(4), lambda m, x: m.add(item(0)), lambda m, x: len(m)]
 )
 def test_it_is_refused_under_jit(call, store):
     memory = filled(3, store=store)

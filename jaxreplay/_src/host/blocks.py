@@ -18,12 +18,12 @@ from jax import Array, lax
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import Core
-from jaxreplay._src.host.tables import Writes, take_writes
+from jaxreplay._src.host.tables import Write, Writes, take_writes
 from jaxreplay._src.inputs.casts import DType
 from jaxreplay._src.inputs.spec import Shape, Spec
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.sampling.rank import RankBased
-from jaxreplay._src.xla.arrays import count, is_key, saturating_add
+from jaxreplay._src.xla.arrays import NOWHERE, count, is_key, saturating_add
 from jaxreplay._src.xla.compat import wrap_key_data
 
 HEADER = 6  # words
@@ -114,8 +114,12 @@ class Kind:
             buffer, writes = add(call, carry[0])
             return buffer, jax.tree.map(lambda x, new: x.at[call].set(new), carry[1], writes)
 
-        writes = jax.eval_shape(add, np.int32(0), buffer)[1]
-        writes = jax.tree.map(lambda x: jnp.zeros((self.depth, *x.shape), x.dtype), writes)
+        def blank(like: Write) -> Write:
+            rows, data = (jnp.zeros((self.depth, *x.shape), x.dtype) for x in like)
+            return Write(rows + NOWHERE, data)
+
+        like = jax.eval_shape(add, np.int32(0), buffer)[1]
+        writes = [{column: blank(x) for column, x in write.items()} for write in like]
         return lax.fori_loop(np.int32(0), block[0][0].astype(jnp.int32), body, (buffer, writes))
 
     def add_as_one(self, buffer: Buffer, block: Block) -> tuple[Buffer, Writes]:

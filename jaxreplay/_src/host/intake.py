@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxreplay._src.buffers.routing import Op
-from jaxreplay._src.host.owner import Owner, concrete
+from jaxreplay._src.host.owner import Owner, refuse_tracing
 from jaxreplay._src.host.queues import Form
 from jaxreplay._src.inputs.signature import ItemSignature, Signature
 from jaxreplay._src.records import PyTree
@@ -21,12 +21,12 @@ class Intake:
         self._forms: dict[tuple[str | None, bool], Form | None] = {}
 
     def add(self, items: PyTree, priority: Any, mask: Any, pool: str | None) -> None:
+        refuse_tracing()
         form = self._forms.get(key := (pool, priority is None))
         if form is None or not self._owner.offer(form, items, priority, mask):
             self._forms[key] = self._add_checked(items, priority, mask, pool)
 
     def _add_checked(self, items: PyTree, priority: Any, mask: Any, pool: Any) -> Form | None:
-        concrete((items, priority, mask))
         like = self._owner.like
         position, shards = like._router.position(pool), like._router.shards
         signature, lanes = like._router.cores[position].signature, self._owner.lanes(position)

@@ -11,17 +11,18 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.host.blocks import HEADER, Block, Kind, padded
 from jaxreplay._src.host.interrupts import Uninterrupted
+from jaxreplay._src.host.programs import Program
 from jaxreplay._src.host.queues import Form, Queue
 from jaxreplay._src.host.stages import Staged
 from jaxreplay._src.host.stores import Columns, Store, gather, scatter
-from jaxreplay._src.host.tables import Column, take_writes
+from jaxreplay._src.host.tables import take_writes
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.records import PyTree
+from jaxreplay._src.xla.compat import is_tracing
 
 Job = tuple[Any, ...]
 _RIDERS = 3  # so many kinds of add may be compiled into other jobs; the rest travel alone
@@ -91,7 +92,7 @@ class Owner:
         if (queue := self._queue) is not None and queue.calls:
             merged = queue.can_merge and queue.calls == queue.kind.depth
             program = self._program(_flushing, (queue, merged), queue.kind, merged)
-            self._donate(program, queue.sealed(), calls=None if merged else queue.calls)
+            self._donate(program, queue.sealed())
 
     # Jobs
 
@@ -105,14 +106,11 @@ class Owner:
         self.flush()
         program = self._program(_reading, job, job)
         if not self.store.on_host:
-            return concrete(program(self.leaves, *args))
+            return program(self.leaves, *args)
         leaves, structure = jax.tree.flatten(args)
         key = Staged, job, structure, *map(jax.typeof, leaves)
-        staged = self._remembered(key, lambda: Staged(program, self.leaves, *args))
-        return concrete(staged(self._gather, self.leaves, *args))
-
-    def _gather(self, column: Column, rows: Array) -> np.ndarray:
-        return gather(self.columns, column, np.asarray(concrete(rows)))
+        staged = self._remembered(key, lambda: Staged(program.plain, self.leaves, *args))
+        return staged(functools.partial(gather, self.columns), self.leaves, *args)
 
     def ride(self, job: Job, numbers: Any, *args: PyTree) -> Any:
         """In one call, make the waiting adds and run a job that returns `(buffer, result)`.
@@ -124,13 +122,10 @@ class Owner:
             return None
         queue = self._rider()
         block = queue.sealed(numbers) if queue else _bare(numbers)
-
-        def fit() -> Any:
-            program = _riding(self._structure, job, queue and queue.kind)
-            return None if _calls_back(program.trace(self.leaves, block, *args).jaxpr) else program
-
-        program = self._remembered((_riding, job, queue), fit)
-        return program and self._donate(program, block, *args)
+        program = self._program(_riding, (job, queue), job, queue and queue.kind)
+        if program.prepare(self.leaves, block, *args).calls_back:
+            return None
+        return self._donate(program, block, *args)
 
     def _rider(self) -> Queue | None:
         """The queue to send along. An empty one spares a program for when nothing waits."""
@@ -141,40 +136,38 @@ class Owner:
                 self.flush()
         return queue if queue in self._riders else next(iter(self._riders), None)
 
-    def _donate(self, program: Any, *args: PyTree, calls: int | None = None) -> Any:
+    def _donate(self, program: Program, *args: PyTree) -> Any:
         """Keep the buffer that `program` returns, which holds every waiting add."""
         old = self.leaves
         with Uninterrupted(lambda: any(x.is_deleted() for x in old)):
             leaves, writes, result = program(old, *args)
-            concrete(leaves[0])
             self.leaves, self._added = leaves, self.added
             self._empty_queue()
-            if writes:
-                scatter(self.columns, writes, calls)
+            scatter(self.columns, writes)
         return result
 
     def _empty_queue(self) -> None:
         if self._queue is not None:
             self._queue.calls = 0
 
-    def _program(self, make: Callable[..., Any], key: Hashable, *static: Any) -> Any:
+    def _program(self, make: Callable[..., Program], key: Hashable, *static: Any) -> Program:
+        refuse_tracing()
         return self._remembered((make, key), lambda: make(self._structure, *static))
 
     def _remembered(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        if key not in self._programs:
+        if (program := self._programs.get(key)) is None:
             if len(self._programs) == _PROGRAMS:  # as when each call brings a new lambda
                 del self._programs[next(iter(self._programs))]
-            self._programs[key] = make()
-        return self._programs[key]
+            program = self._programs[key] = make()
+        return program
 
 
-def concrete(tree: PyTree) -> PyTree:
-    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree)):
+def refuse_tracing() -> None:
+    if is_tracing():
         raise TypeError(
             "a ReplayMemory is mutable, so it cannot be used inside jit, vmap or scan. Give your "
             "learner to memory.train, or pass it the batch; for a fully jitted loop, use a buffer."
         )
-    return tree
 
 
 def _bare(numbers: Any) -> Block:
@@ -183,48 +176,38 @@ def _bare(numbers: Any) -> Block:
     return [words]
 
 
-def _calls_back(part: Any) -> bool:
-    """Whether a jaxpr, or a parameter of one of its equations, runs Python, which may raise."""
-    if isinstance(part, tuple | list):
-        return any(map(_calls_back, part))
-    return any(
-        "callback" in x.primitive.name or _calls_back([*x.params.values()])
-        for x in getattr(part, "eqns", ())
-    )
-
-
 # Each of these makes a program of the buffer's leaves. Memories of one structure share it.
 
 
 @functools.lru_cache(_PROGRAMS)
-def _flushing(structure: Any, kind: Kind, merged: bool) -> Any:
+def _flushing(structure: Any, kind: Kind, merged: bool) -> Program:
     def flush(leaves: list[Any], block: Block) -> Any:
         add = kind.add_as_one if merged else kind.add_each
         buffer, writes = add(structure.unflatten(leaves), block)
         return jax.tree.leaves(buffer), writes, None
 
-    return jax.jit(flush, donate_argnums=0)
+    return Program(flush, donates=True)
 
 
 @functools.lru_cache(_PROGRAMS)
-def _writing(structure: Any, job: Job) -> Any:
+def _writing(structure: Any, job: Job) -> Program:
     def write(leaves: list[Any], *args: PyTree) -> Any:
         buffer, writes = take_writes(job[0](structure.unflatten(leaves), *job[1:], *args))
         return jax.tree.leaves(buffer), writes, None
 
-    return jax.jit(write, donate_argnums=0)
+    return Program(write, donates=True)
 
 
 @functools.lru_cache(_PROGRAMS)
-def _reading(structure: Any, job: Job) -> Any:
+def _reading(structure: Any, job: Job) -> Program:
     def read(leaves: list[Any], *args: PyTree) -> Any:
         return job[0](structure.unflatten(leaves), *job[1:], *args)
 
-    return jax.jit(read)
+    return Program(read, donates=False)
 
 
 @functools.lru_cache(_PROGRAMS)
-def _riding(structure: Any, job: Job, kind: Kind | None) -> Any:
+def _riding(structure: Any, job: Job, kind: Kind | None) -> Program:
     def ride(leaves: list[Any], block: Block, *args: PyTree) -> Any:
         buffer = structure.unflatten(leaves)
         if kind is not None:
@@ -232,4 +215,4 @@ def _riding(structure: Any, job: Job, kind: Kind | None) -> Any:
         buffer, result = job[0](buffer, *job[1:], block[0][1:HEADER], *args)
         return jax.tree.leaves(buffer), [], result
 
-    return jax.jit(ride, donate_argnums=0)
+    return Program(ride, donates=True)

@@ -16,10 +16,11 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Primitive
 from jax.interpreters import batching, mlir
 
+from jaxreplay._src.host.programs import nested, options_for
 from jaxreplay._src.inputs.spec import Leaf
 from jaxreplay._src.xla.compat import bind
 
-Gather = Callable[[Any, Array], np.ndarray]  # (column, rows) -> their data
+Gather = Callable[[Any, np.ndarray], np.ndarray]  # (column, rows) -> their data
 
 
 def fetch(rows: Array, column: Hashable, leaf: Leaf) -> Array:
@@ -77,7 +78,7 @@ class Staged:
             results = stage.run(*(values[i] for i in stage.inputs))
             values.update(zip(stage.outputs, results, strict=True))
             for equation, (rows,), (data,) in stage.fetches:
-                values[data] = gather(equation.params["column"], values[rows])
+                values[data] = gather(equation.params["column"], np.asarray(values[rows]))
         return jax.tree.unflatten(self._structure, [values[i] for i in self._results])
 
     def _inline(self, program: Any, arguments: list[int]) -> list[int]:
@@ -121,7 +122,8 @@ class Staged:
         inputs = sorted({*outputs, *(i for x in calls for i in x.inputs)} - own)
         outputs = sorted(set(outputs))
         run = functools.partial(_evaluate, calls, self._constants, inputs, outputs)
-        return _Stage(jax.jit(run), inputs, outputs, fetches)
+        options = options_for(nested(x.equation for x in calls), ())
+        return _Stage(jax.jit(run, compiler_options=options), inputs, outputs, fetches)
 
 
 def _needed(calls: list[_Call], wanted: Iterable[int], effects: bool) -> list[_Call]:

@@ -26,7 +26,7 @@ from jaxreplay._src.storage.table import Table
 from jaxreplay._src.xla.arrays import NOWHERE
 
 Columns = dict[Column, np.ndarray]  # each [rows, *leaf.shape]
-_CHUNK_BYTES = 2**24
+_CHUNK_BYTES, _ALIGNMENT = 2**24, 64
 
 
 def open_store(store: Any) -> "Store":
@@ -149,17 +149,22 @@ class HostStore(Store):
 
 
 def gather(columns: Columns, column: Column, rows: np.ndarray) -> np.ndarray:
-    return columns[column].take(rows, axis=0, mode="clip")
+    """The data in `rows`, aligned so that JAX on a CPU takes it without another copy."""
+    array = columns[column]
+    size = rows.size * array[0].nbytes
+    room = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % _ALIGNMENT
+    out = room[start : start + size].view(array.dtype).reshape(rows.shape + array.shape[1:])
+    return array.take(rows, axis=0, out=out, mode="clip")
 
 
-def scatter(columns: Columns, writes: Writes, calls: int | None = None) -> None:
-    """Make the writes of one call, or of the first few `calls` along a leading axis."""
-    writes = jax.tree.map(np.asarray, writes)
-    for call in [...] if calls is None else range(calls):
-        for write in writes:
-            for column, (rows, data) in write.items():
-                kept = rows[call] != NOWHERE
-                columns[column][rows[call][kept]] = data[call][kept]
+def scatter(columns: Columns, writes: Writes) -> None:
+    """Of several writes to one row, NumPy keeps the last."""
+    for write in writes:
+        for column, arrays in write.items():
+            rows, data = map(np.asarray, arrays)
+            kept = rows != NOWHERE
+            columns[column][rows[kept]] = data[kept]
 
 
 def _checked(buffer: Any) -> Buffer:

@@ -24,7 +24,12 @@ class Column(NamedTuple):
     position: int
 
 
-Writes = list[dict[Column, tuple[Array, Array]]]  # in order: flat rows or NOWHERE, and their data
+class Write(NamedTuple):
+    rows: Array  # int32[...]: each a row or NOWHERE
+    data: Array  # [..., *leaf.shape]
+
+
+Writes = list[dict[Column, Write]]  # in order
 
 
 def is_large(leaf: Leaf) -> bool:
@@ -60,7 +65,7 @@ class HostTable(struct.PyTreeNode):
     def write(self, rows: Array, data: PyTree) -> Self:
         values = self.spec.structure.flatten_up_to(data)
         large = {
-            column: (rows.ravel(), values[column.position].reshape(rows.size, *leaf.shape))
+            column: Write(rows.ravel(), values[column.position].reshape(rows.size, *leaf.shape))
             for column, leaf in self.large.items()
             if values[column.position] is not None
         }

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax import Array, lax
+from jax._src.core import trace_state_clean
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -118,6 +119,11 @@ def bind(equation: Any, inputs: list[Any]) -> list[Any]:
     with equation.ctx.manager:
         result = primitive.bind(*functions, *inputs, **params)
     return result if primitive.multiple_results else [result]
+
+
+def is_tracing() -> bool:
+    """Whether the caller runs inside any transformation."""
+    return not trace_state_clean()
 
 
 def trace_of(value: Any) -> Any:

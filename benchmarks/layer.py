@@ -24,7 +24,12 @@ class Case(NamedTuple):
     times: float = 1  # the target
 
 
-_FLAT = {"max_length": CAPACITY, "min_length": ENVS, "sample_batch_size": BATCH, "add_sequences": True}
+_FLAT = {
+    "max_length": CAPACITY,
+    "min_length": ENVS,
+    "sample_batch_size": BATCH,
+    "add_sequences": True,
+}
 _ITEMS = _FLAT | {"add_batches": True}
 _WINDOWS = {
     "add_batch_size": ENVS,

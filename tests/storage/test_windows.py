@@ -1,6 +1,5 @@
 """Windows that follow episodes, and what is written back to them."""
 
-
 import jax
 import numpy as np
 import pytest

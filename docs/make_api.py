@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxreplay
+import jaxreplay.flashbax
 
 SECTIONS = {
     "Constructors": ["item_buffer", "transition_buffer", "sequence_buffer", "mixture", "sharded"],
@@ -18,6 +19,13 @@ SECTIONS = {
     "Helpers": ["hindsight", "frame_history", "FrameHistory", "pad"],
     "Data in and out": ["from_dataset", "transfer", "save", "load"],
 }
+# A class that users never call shows the example of the function that makes it.
+MAKERS = {"Mixture": jaxreplay.mixture, "FrameHistory": jaxreplay.frame_history}
+FLASHBAX = """## flashbax's interface
+
+`jaxreplay.flashbax` has [flashbax's names and arguments](flashbax.md), and one function of its own.
+
+"""
 PATH = Path(__file__).with_name("api.md")
 
 
@@ -48,7 +56,10 @@ def markdown(docstring: str) -> str:
 def entry(name: str, thing: Any, level: int) -> str:
     call = signature(thing)
     shown = f"```text\n{name}{call}\n```\n\n" if call else ""
-    text = f"{'#' * level} {name}\n\n{shown}{markdown(inspect.getdoc(thing) or '')}\n\n"
+    docstring = inspect.getdoc(thing) or ""
+    if name in MAKERS:
+        docstring += "\n\nExample:" + inspect.getdoc(MAKERS[name]).partition("Example:")[2]
+    text = f"{'#' * level} {name}\n\n{shown}{markdown(docstring)}\n\n"
     for member, value in vars(thing).items() if inspect.isclass(thing) else ():
         public = member[0] != "_" and member != "replace"
         if public and (inspect.isfunction(value) or isinstance(value, property)):
@@ -57,11 +68,13 @@ def entry(name: str, thing: Any, level: int) -> str:
 
 
 def build() -> str:
-    text = "# API reference\n\n`make api` builds this page from the docstrings.\n\n"
+    text = "# API reference\n\n`make api` builds this page from the docstrings. "
+    text += "The examples import\n`jaxreplay`, `jax`, `jax.numpy as jnp` and `numpy as np`.\n\n"
     for title, names in SECTIONS.items():
         text += f"## {title}\n\n" + "".join(entry(n, getattr(jaxreplay, n), 3) for n in names)
         if title == "Python loops":
             text += entry("gymnasium.record", jaxreplay.gymnasium.record, 3)
+    text += FLASHBAX + entry("flashbax.from_state", jaxreplay.flashbax.from_state, 3)
     return text.rstrip() + "\n"
 
 

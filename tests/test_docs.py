@@ -45,6 +45,15 @@ def test_the_api_reference_is_current_and_whole():
     )
 
 
+def test_every_public_name_has_an_example():
+    page = make_api.PATH.read_text()
+    entries = re.split(r"(?m)^### ", page)[1:]
+    assert [x.split()[0] for x in entries if "```pycon" not in x.partition("\n#### ")[0]] == []
+    examples = "".join(re.findall(r"```pycon(.*?)```", page, re.DOTALL))
+    operations = re.findall(r"(?m)^#### Buffer(\.\w+)", page)
+    assert operations and [x for x in operations if not re.search(rf"\{x}\b", examples)] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)

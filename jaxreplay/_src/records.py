@@ -29,6 +29,14 @@ class Index(struct.PyTreeNode):
         slot: Where the example lies; -1 in an invalid row.
         lap: Tells the examples apart that used the slot in turn. Its value is private.
         pool: In a mixture, the pool's position in `mixture.names`. Otherwise None.
+
+    Example:
+        >>> buffer = jaxreplay.item_buffer(0, 2).add(jnp.array([7, 8]))
+        >>> index = buffer.peek(2).index
+        >>> buffer.get(index[1:]).data.tolist()
+        [8]
+        >>> buffer.add(9).get(index).valid.tolist()  # 9 took the slot of 7
+        [False, True]
     """
 
     slot: Array  # int32[batch]
@@ -53,6 +61,11 @@ class Batch(struct.PyTreeNode):
         valid: False in a row that could not be filled.
         in_episode: For sequences, the steps that belong to the window's first episode. None for
             other examples, and for a sequence buffer that was given no `episode_end`.
+
+    Example:
+        >>> batch = jaxreplay.item_buffer(0, 4).add(7).peek(2)
+        >>> batch.data.tolist(), batch.valid.tolist(), batch.weight.tolist()
+        ([7, 0], [True, False], [1.0, 0.0])
     """
 
     data: PyTree  # [batch, ...]
@@ -84,6 +97,13 @@ class Step(struct.PyTreeNode):
         extras: Any pytree to get back with the transition.
         discount: Multiplies gamma for this step: 0 for a lost life, -1 for a change of player. A
             scalar, or shaped like the reward, so that 0 can end one agent's return.
+
+    Example:
+        >>> example = jaxreplay.Step(obs=0, action=0, reward=0.0, terminated=False, truncated=None)
+        >>> buffer = jaxreplay.transition_buffer(example, 8, num_envs=2, autoreset="same_step")
+        >>> buffer = buffer.add(jaxreplay.Step([5, 6], [0, 1], [1.0, 0.0], [True, False], None))
+        >>> int(buffer.size)  # the second environment's step waits for its next observation
+        1
     """
 
     obs: PyTree
@@ -107,6 +127,14 @@ class Transition(struct.PyTreeNode):
         next_obs: The observation m steps on. After termination, the last one acted on, unless the
             buffer has `keep_final_obs`.
         extras: The first step's extras.
+
+    Example:
+        >>> example = jaxreplay.Step(obs=0, action=0, reward=0.0, terminated=False, truncated=None)
+        >>> buffer = jaxreplay.transition_buffer(example, 8, num_envs=1, autoreset="same_step")
+        >>> buffer = buffer.add(jaxreplay.Step([5], [0], [1.0], [True], None))
+        >>> t = buffer.top(1).data
+        >>> t.obs.item(), t.reward.item(), t.discount.item()
+        (5, 1.0, 0.0)
     """
 
     obs: PyTree

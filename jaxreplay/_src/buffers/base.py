@@ -37,6 +37,20 @@ class Buffer(struct.PyTreeNode):
 
     Make one with `item_buffer`, `transition_buffer`, `sequence_buffer`, `mixture` or `sharded`.
     Its fields and leaves are private.
+
+    Example:
+        >>> buffer = jaxreplay.item_buffer(0, 4, sampler=jaxreplay.Proportional())
+        >>> buffer = buffer.add(jnp.array([7, 8, 9]), priority=jnp.array([1.0, 3.0, jnp.nan]))
+        >>> int(buffer.size), int(buffer.added), buffer.capacity, int(buffer.rejected_priorities)
+        (3, 3, 4, 1)
+        >>> index = buffer.index_of(jnp.array([0, 1]))
+        >>> buffer.get(index).data.tolist(), buffer.age(index).tolist()
+        ([7, 8], [2, 1])
+        >>> buffer = buffer.update_priorities(index, jnp.array([-5.0, 2.0])).with_alpha(1.0)
+        >>> buffer.priorities(index).tolist(), float(buffer.stats()["max_priority"])
+        ([5.0, 2.0], 5.0)
+        >>> buffer.top(1).data.tolist(), buffer.pop(2)[1].data.tolist(), int(buffer.clear().size)
+        ([7], [7, 8], 0)
     """
 
     _router: Router
@@ -67,7 +81,15 @@ class Buffer(struct.PyTreeNode):
 
     @property
     def gamma(self) -> Array:
-        """A transition buffer's discount factor. A mixture's pools must agree on it."""
+        """A transition buffer's discount factor. A mixture's pools must agree on it.
+
+        Example:
+            >>> step = jaxreplay.Step(0, 0, 0.0, False, False)
+            >>> buffer = jaxreplay.transition_buffer(
+            ...     step, 8, num_envs=1, autoreset="next_step", n_step=3, gamma=0.5)
+            >>> float(buffer.gamma), buffer.n_step, buffer.keep_final_obs
+            (0.5, 3, False)
+        """
         self._require("gamma", stacked=True)
         axes = len(self._router.stacked_axes)
         views = (core.layout.view for core in self._router.cores)
@@ -246,6 +268,14 @@ class Buffer(struct.PyTreeNode):
         """For windows, `[batch, length]` flags that are true at each first step of an episode.
 
         A recurrent learner resets its state there. They also show the cuts of `end_episodes`.
+
+        Example:
+            >>> buffer = jaxreplay.sequence_buffer(
+            ...     {"done": False}, 8, num_envs=1, length=2, episode_end="done")
+            >>> step = {"done": jnp.array([False])}
+            >>> buffer = buffer.add(step).end_episodes().add(step)
+            >>> buffer.episode_starts(buffer.top(1).index).tolist()
+            [[True, True]]
         """
         return self._router.read_at(Core.episode_starts, self._index(index, "episode_starts"))
 
@@ -357,7 +387,14 @@ class Buffer(struct.PyTreeNode):
         return self._update_data(self._index(index), values, mask, "values")
 
     def update_steps(self, index: Index, steps: PyTree, *, mask: Any = None) -> Self:
-        """`update_data`, for a sequence buffer."""
+        """`update_data`, for a sequence buffer.
+
+        Example:
+            >>> buffer = jaxreplay.sequence_buffer(0, 8, num_envs=1, length=2)
+            >>> buffer = buffer.add(jnp.array([[1], [2]]))
+            >>> buffer.update_steps(buffer.top(1).index, jnp.array([[5, 6]])).top(1).data.tolist()
+            [[5, 6]]
+        """
         return self._update_data(self._index(index, "update_steps"), steps, mask, "steps")
 
     def __repr__(self) -> str:
@@ -444,7 +481,13 @@ def _check_buffer(buffer: Any) -> None:
 def add(
     buffer: B, items: PyTree, *, priority: Any = None, mask: Any = None, pool: str | None = None
 ) -> B:
-    """`buffer.add`, for `jax.jit(jaxreplay.add, donate_argnums=0)` and `jax.vmap`."""
+    """`buffer.add`, for `jax.jit(jaxreplay.add, donate_argnums=0)` and `jax.vmap`.
+
+    Example:
+        >>> add = jax.jit(jaxreplay.add, donate_argnums=0)
+        >>> int(add(jaxreplay.item_buffer(0, 4), 7).size)
+        1
+    """
     _check_buffer(buffer)
     return buffer.add(items, priority=priority, mask=mask, pool=pool)
 
@@ -459,7 +502,13 @@ def sample(
     gamma: chex.Numeric | None = None,
     n_step: chex.Numeric | None = None,
 ) -> Batch:
-    """`buffer.sample`, for `jax.jit(jaxreplay.sample, static_argnames="batch_size")`."""
+    """`buffer.sample`, for `jax.jit(jaxreplay.sample, static_argnames="batch_size")`.
+
+    Example:
+        >>> sample = jax.jit(jaxreplay.sample, static_argnames="batch_size")
+        >>> sample(jaxreplay.item_buffer(0, 4).add(7), jax.random.key(0), 2).data.tolist()
+        [7, 7]
+    """
     _check_buffer(buffer)
     return buffer.sample(
         key, batch_size, beta=beta, normalize=normalize, gamma=gamma, n_step=n_step
@@ -467,6 +516,14 @@ def sample(
 
 
 def update_priorities(buffer: B, index: Index, priorities: Any, *, mask: Any = None) -> B:
-    """`buffer.update_priorities`, for `jax.jit(..., donate_argnums=0)` and `jax.vmap`."""
+    """`buffer.update_priorities`, for `jax.jit(..., donate_argnums=0)` and `jax.vmap`.
+
+    Example:
+        >>> update = jax.jit(jaxreplay.update_priorities, donate_argnums=0)
+        >>> buffer = jaxreplay.item_buffer(0, 4, sampler=jaxreplay.Proportional()).add(7)
+        >>> index = buffer.peek(1).index
+        >>> update(buffer, index, jnp.array([-3.0])).priorities(index).tolist()
+        [3.0]
+    """
     _check_buffer(buffer)
     return buffer.update_priorities(index, priorities, mask=mask)

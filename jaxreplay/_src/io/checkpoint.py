@@ -38,6 +38,14 @@ def save(path: PathLike, buffer: Buffer) -> None:
 
     An earlier checkpoint at `path` stays loadable until this one is whole, and saves to one path
     take turns. Call it outside `jit`, and in every process that holds a part of the buffer.
+
+    Example:
+        >>> import tempfile
+        >>> buffer = jaxreplay.item_buffer(0, 4).add(7)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jaxreplay.save(folder, buffer)
+        ...     int(jaxreplay.load(folder, like=buffer).size)
+        1
     """
     _check_buffer(buffer, "buffer")
     save_split(path, buffer, Outside.nothing(buffer), {})

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import jaxreplay
+from tests.support.pages import ROOT
 
 SOURCE = Path(jaxreplay.__file__).parent
 FILES = sorted((SOURCE / "_src").rglob("*.py"))
@@ -55,3 +56,9 @@ def test_only_public_names_show():
     layers = {name for name in shown if inspect.ismodule(getattr(jaxreplay, name))}
     assert layers <= {"flashbax", "gymnasium"}
     assert shown - layers == set(jaxreplay.__all__)
+
+
+def test_the_manual_lists_the_layers():
+    page = (ROOT / "docs" / "architecture.md").read_text().partition("## Imports")[2]
+    lines = page.split("```")[1].splitlines()[1:]
+    assert [line.partition("  ")[0] for line in lines] == LAYERS

@@ -82,8 +82,9 @@ def main() -> None:
 
     _, ax = plt.subplots(figsize=(6, 3.5), layout="constrained")
     steps = np.arange(1, 21) * (args.steps // 20)
-    for name, share in ("half offline", 0.5), ("from scratch", 0.0):
-        returns = run(agent, offline, share, args.seeds)
+    # Even at share 0, a pool that holds data would fill the first batches.
+    for name, pool, share in ("half offline", offline, 0.5), ("from scratch", offline.clear(), 0.0):
+        returns = run(agent, pool, share, args.seeds)
         print(f"{name}: mean return {returns.mean():.0f} overall, {returns[:, -1].mean():.0f} last")
         ax.plot(steps, returns.mean(0), label=name)
         ax.fill_between(steps, *np.percentile(returns, [25, 75], axis=0), alpha=0.2)

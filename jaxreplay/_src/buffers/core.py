@@ -36,7 +36,7 @@ class Draw(struct.PyTreeNode):
     index: Index
     valid: Array
     probability: Array
-    ratio: Array  # what the weight corrects for: the probability over that of a uniform draw
+    ratio: Array  # the probability over that of a uniform draw; a scalar if it is the same for all
 
 
 def _unflattened(tree: PyTree, shape: tuple[int, ...]) -> PyTree:
@@ -218,8 +218,8 @@ class Core(struct.PyTreeNode):
         return jnp.where(supply == batch_size, 1, supply.astype(jnp.float32) / batch_size)
 
     def _draw(self, index: Index, valid: Array, ratio: Array) -> Draw:
-        ratio = jnp.where(valid, ratio, 0)
-        return Draw(index, valid, ratio / jnp.maximum(self.size, 1).astype(jnp.float32), ratio)
+        probability = ratio / jnp.maximum(self.size, 1).astype(jnp.float32)
+        return Draw(index, valid, jnp.where(valid, probability, 0), ratio)
 
     # Checkpoints. The table's rows go separately, since they may be too large to copy.
 

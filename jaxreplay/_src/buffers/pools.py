@@ -66,6 +66,7 @@ class Pools(Router):
         place = jax.random.permutation(shuffle_key, iota(n))
         pool = count(place[:, None] >= ends[None, :-1], 1)
         picked = pool * n + place - take(ends - used, pool)
+        draws = jax.tree.map(lambda x: jnp.broadcast_to(x, (n,)), draws)
         drawn = jax.tree.map(lambda *xs: take(jnp.concatenate(xs), picked), *draws)
         index = drawn.index.replace(pool=pool)
 

@@ -16,11 +16,13 @@ def reference_ratio(drawn: Draw, normalize: Normalize, least: Callable[[], Array
     """The ratio that gets weight 1. `least()` is the least that the buffer could give."""
     if normalize is None:
         return jnp.ones((), jnp.float32)
-    in_batch = jnp.where(drawn.valid, drawn.ratio, jnp.inf).min()
+    valid = drawn.valid if drawn.ratio.ndim else drawn.valid[0]  # the valid rows come first
+    in_batch = jnp.where(valid, drawn.ratio, jnp.inf).min()
     return in_batch if normalize == "batch" else jnp.minimum(in_batch, least())
 
 
 def weigh(batch: Batch, ratio: Array, beta: Array, reference: Array | float) -> Batch:
     """Dividing by the `reference` ratio before the power keeps weights finite."""
-    relative = jnp.where(batch.valid, reference / jnp.where(batch.valid, ratio, 1), 1)
+    valid = batch.valid if ratio.ndim else batch.valid[0]
+    relative = jnp.where(valid, reference / jnp.where(valid, ratio, 1), 1)
     return batch.replace(weight=jnp.where(batch.valid, relative**beta, 0))

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxreplay._src.structures.noise import Noise, point_in
 from jaxreplay._src.xla.arrays import ceil_div, iota, take
-from jaxreplay._src.xla.fusion import together
+from jaxreplay._src.xla.fusion import by_platform, together
 
 _HEAD = 64
 _CELLS = 1024  # one stage of a draw tells so many outcomes apart, well within float32
@@ -41,8 +41,11 @@ class Pieces(NamedTuple):
 
 
 def _last_by(starts: Array, points: Array) -> Array:
-    found = jnp.searchsorted(starts, points, side="right", method="scan_unrolled")
-    return found.astype(jnp.int32) - 1
+    def by(method: str) -> Array:
+        return jnp.searchsorted(starts, points, side="right", method=method).astype(jnp.int32) - 1
+
+    at_once = "compare_all" if starts.size <= _CELLS else "scan_unrolled"
+    return by_platform(tpu=lambda: by(at_once), default=lambda: by("scan_unrolled"))
 
 
 class PowerLaw(NamedTuple):

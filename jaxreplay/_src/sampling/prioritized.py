@@ -11,6 +11,7 @@ from jaxreplay._src.slots import Changes, Delay, Population
 from jaxreplay._src.structures.noise import Noise
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, saturating_add, take
 from jaxreplay._src.xla.assertions import expect
+from jaxreplay._src.xla.fusion import in_one_kernel
 
 
 class Ranking(struct.PyTreeNode):
@@ -67,10 +68,11 @@ class Prioritized(Selector):
         finite = jnp.isfinite(priorities)
         expect(finite | ~wanted, "jaxreplay was given a NaN or infinite priority")
         accepted = jnp.where(finite & wanted, jnp.abs(lax.stop_gradient(priorities)), NOT_GIVEN)
-        return self.replace(
-            seen=jnp.maximum(self.seen, accepted.max(initial=NOT_GIVEN)),
-            num_rejected=saturating_add(self.num_rejected, count(wanted & ~finite) + lost),
-        ), accepted
+        seen, num_rejected = in_one_kernel(
+            jnp.maximum(self.seen, accepted.max(initial=NOT_GIVEN)),
+            saturating_add(self.num_rejected, count(wanted & ~finite) + lost),
+        )
+        return self.replace(seen=seen, num_rejected=num_rejected), accepted
 
     def admit(self, priority: Any, wanted: Array, size: Array, axis: Any) -> tuple[Self, Offered]:
         new, given = self, jnp.full(wanted.shape, NOT_GIVEN, jnp.float32)

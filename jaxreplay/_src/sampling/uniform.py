@@ -68,7 +68,7 @@ class UniformSelector(Selector):
     def draw(self, noise: Noise, population: Population, used: Array | None) -> tuple[Array, Array]:
         size = population.size
         numbers = _distinct_below(noise, size) if self.distinct else noise.below(0, size)
-        return self._nth(numbers, population), jnp.ones(noise.size, jnp.float32)
+        return self._nth(numbers, population), jnp.ones((), jnp.float32)
 
     def supply(self, population: Population, batch_size: int) -> Array:
         if self.distinct:

@@ -7,6 +7,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.storage.ring import Kept
+from jaxreplay._src.xla.fusion import on_one_thread
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, sums_before, take
 
 # The kinds of row in a transition buffer. The values are part of the checkpoint format.
@@ -42,7 +43,7 @@ class Marks(struct.PyTreeNode):
         )
 
     def kind(self, rows: Array) -> Array:
-        return take(self.marks, rows) & (2**_KIND_BITS - 1)
+        return on_one_thread(take(self.marks, rows) & (2**_KIND_BITS - 1))
 
     def last_row(self, env: Array, rows: Array, elapsed: Array) -> Array:
         """The last row of each one's episode, or NOWHERE if that is still running."""

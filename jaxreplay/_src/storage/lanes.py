@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxreplay._src.inputs.spec import Shape
@@ -23,6 +24,7 @@ from jaxreplay._src.storage.layout import Ask, Layout, Placement
 from jaxreplay._src.storage.ring import Kept, Ring
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.storage.view import Rows, View
+from jaxreplay._src.xla.fusion import on_one_thread
 from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, take
 from jaxreplay._src.xla.fusion import computed_once
 from jaxreplay._src.xla.ordering import after
@@ -63,7 +65,7 @@ class Lanes(Layout):
 
     def depth(self, env: Array, at: Array) -> Array:
         assert self.episodes.depth is not None
-        return take(self.episodes.depth, self.row(env, at)).astype(jnp.int32)
+        return on_one_thread(take(self.episodes.depth, self.row(env, at)).astype(jnp.int32))
 
     def kind(self, env: Array, at: Array) -> Array:
         assert self.episodes.marks is not None
@@ -155,8 +157,8 @@ class Lanes(Layout):
         return Placement(lanes, changes._replace(closed=closed), rows, new.data)
 
     @property
-    def _envs(self) -> Array:
-        return iota(self.ring.head.size)[None]
+    def _envs(self) -> Any:
+        return np.arange(self.ring.head.size, dtype=np.int32)[None]
 
     def _starts(self, first: Array, span: int) -> Array:
         """The distinct positions that start a slot among `span` from `first`, and maybe more."""

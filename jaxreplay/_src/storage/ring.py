@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.xla.arrays import align, count, iota, sums_before, take
+from jaxreplay._src.xla.fusion import in_one_kernel
 
 
 class Ring(struct.PyTreeNode):
@@ -52,11 +53,14 @@ class Ring(struct.PyTreeNode):
 
     def advance(self, total: Array | int) -> Self:
         end, length = self.head + total, jnp.int32(self.length)
-        return self.replace(
-            head=lax.rem(end, length),
-            held=self.held + jnp.minimum(total, length - self.held),
-            laps=self.laps + lax.div(end, length).astype(jnp.uint32),
+        cursors: tuple[Array, ...] = (
+            lax.rem(end, length),
+            self.held + jnp.minimum(total, length - self.held),
+            self.laps + lax.div(end, length).astype(jnp.uint32),
         )
+        # A GPU gives each scalar a kernel of its own.
+        head, held, laps = cursors if end.ndim else in_one_kernel(*cursors)
+        return type(self)(head, held, laps, self.length)
 
     def clear(self, where: Array) -> Self:
         # The head stays, so that no later example gets the slot and lap of a cleared one.

@@ -12,7 +12,7 @@ from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage import bits
 from jaxreplay._src.storage.packing import Block, plan
 from jaxreplay._src.xla.arrays import is_narrow_float, put_distinct, take
-from jaxreplay._src.xla.fusion import listed
+from jaxreplay._src.xla.fusion import listed, on_one_thread
 from jaxreplay._src.xla.gradients import guarded, witnessed
 
 
@@ -45,7 +45,7 @@ class Table(struct.PyTreeNode):
 
     def _unpacked(self, block: Block, pieces: tuple[Array, ...], rows: Array) -> dict[int, Array]:
         rows = listed(rows)
-        return block.unpack([take(piece, rows) for piece in pieces], rows.size)
+        return block.unpack([on_one_thread(take(piece, rows)) for piece in pieces], rows.size)
 
     def read(self, rows: Array) -> PyTree:
         """The data in `rows`, of any shape. XLA drops the blocks that the caller does not use."""

@@ -7,12 +7,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxreplay._src.xla.arrays import ceil_div, iota, put, take
-from jaxreplay._src.xla.fusion import together
+from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, put, take
+from jaxreplay._src.xla.fusion import by_platform, together
 
-WIDTH = 32
-_SHIFT = 5
-_HALVES = (16, 8, 4, 2, 1)  # the steps of a binary search among WIDTH
+WIDTH, _SHIFT = 32, 5
+_TOP = 128  # children of the root. A TPU spells a read from a shorter array out, case by case.
 
 
 def _popcount(words: Array) -> Array:
@@ -23,13 +22,53 @@ def _bit(position: Array) -> Array:
     return jnp.uint32(1) << (position & (WIDTH - 1)).astype(jnp.uint32)
 
 
-def _rows(values: Array) -> Array:
-    rows = ceil_div(values.size, WIDTH)
-    return jnp.pad(values, (0, rows * WIDTH - values.size)).reshape(rows, WIDTH)
+def _rows(values: Array, width: int) -> Array:
+    return jnp.pad(values, (0, -values.size % width)).reshape(-1, width)
 
 
 def _add(array: Array, index: Array, values: Array) -> Array:
     return put(array, index, values, lax.scatter_add)
+
+
+def _halves(width: int) -> list[int]:
+    """The steps of a binary search."""
+    return [width >> i for i in range(1, width.bit_length())]
+
+
+@jax.jit
+def _elders(rows: Array) -> Array:
+    """The sum of those before each in its row."""
+    width = rows.shape[1]
+
+    def by_doubling() -> Array:  # on a CPU, several times as fast as `cumsum`
+        running = rows
+        for half in _halves(width):
+            running += jnp.pad(running[:, :-half], ((0, 0), (half, 0)))
+        return running - rows
+
+    def at_once() -> Array:
+        elder = iota(width)[:, None] > iota(width)[None]
+        return jnp.where(elder[None], rows[:, None], 0).sum(2, dtype=jnp.int32)
+
+    return by_platform(cpu=by_doubling, default=at_once)
+
+
+def _descend(level: Array, node: Array, k: Array) -> tuple[Array, ...]:
+    """From the `k`-th member under `node`, to the child that holds it and its number there."""
+    first = node * level.shape[1]
+
+    def by_halving() -> tuple[Array, ...]:
+        child = first
+        for half in _halves(level.shape[1]):
+            child += (take(level.ravel(), child + half) <= k).astype(jnp.int32) * half
+        return together(child, k - take(level.ravel(), child))
+
+    def at_once() -> tuple[Array, ...]:
+        elders = level if len(level) == 1 else take(level, node)
+        passed = elders <= k[:, None]
+        return first + count(passed[:, 1:], 1), k - jnp.where(passed, elders, 0).max(1)
+
+    return by_platform(tpu=at_once, default=by_halving)
 
 
 class Bitmap(struct.PyTreeNode):
@@ -40,18 +79,25 @@ class Bitmap(struct.PyTreeNode):
     """
 
     words: Array  # uint32[size // WIDTH + 1]: the spare bit lets `rank` take `size`
-    levels: tuple[Array, ...]  # int32[rows, WIDTH], lowest first
+    levels: tuple[Array, ...]  # int32[rows, WIDTH], lowest first; the last is [1, _TOP]
 
     @classmethod
     def of(cls, flags: Array) -> Self:
-        bits = _rows(jnp.pad(flags, (0, 1)))
+        bits = _rows(jnp.pad(flags, (0, 1)), WIDTH)
         return cls._over(jnp.where(bits, _bit(iota(WIDTH))[None], 0).sum(1, dtype=jnp.uint32))
 
     @classmethod
     def first(cls, n: Array, size: int) -> Self:
         """The set of the positions below `n`."""
         left = n - iota(size // WIDTH + 1) * WIDTH
-        return cls._over(jnp.where(left < WIDTH, _bit(jnp.maximum(left, 0)) - 1, ~jnp.uint32(0)))
+        words = jnp.where(left < WIDTH, _bit(jnp.maximum(left, 0)) - 1, ~jnp.uint32(0))
+        levels, span = [], WIDTH  # the positions under one node
+        for rows, width in (x.shape for x in jax.eval_shape(cls._over, words).levels):
+            under_parent = n - iota(rows)[:, None] * min(span * width, NOWHERE)
+            elders = jnp.minimum(iota(width)[None], ceil_div(size, span)) * span
+            levels.append(jnp.clip(under_parent, 0, elders))
+            span *= width
+        return cls(words, tuple(levels))
 
     @classmethod
     def at(cls, positions: Array, size: int) -> Self:
@@ -62,34 +108,30 @@ class Bitmap(struct.PyTreeNode):
     @classmethod
     def _over(cls, words: Array) -> Self:
         levels, counts = [], _popcount(words)
-        while counts.size > 1:
-            rows = _rows(counts)
-            running = rows
-            for half in _HALVES:  # on a CPU, several times as fast as `cumsum`
-                running += jnp.pad(running[:, :-half], ((0, 0), (half, 0)))
-            levels.append(running - rows)
-            counts = running[:, -1]
-        return cls(words, tuple(levels))
+        while counts.size > _TOP:
+            rows = _rows(counts, WIDTH)
+            levels.append(_elders(rows))
+            counts = levels[-1][:, -1] + rows[:, -1]
+        return cls(words, (*levels, _elders(_rows(counts, _TOP))))
 
     def emptied(self) -> Self:
         return jax.tree.map(jnp.zeros_like, self)
 
-    def _change(self, positions: Array, sign: int) -> Self:
-        node, bit = positions >> _SHIFT, _bit(positions)
-        words, levels = _add(self.words, node, bit if sign > 0 else -bit), []
-        for level in self.levels:
-            younger = iota(WIDTH)[None] > (node & (WIDTH - 1))[:, None]
-            node >>= _SHIFT
-            levels.append(_add(level, node, younger.astype(jnp.int32) * sign))
-        return self.replace(words=words, levels=tuple(levels))
-
-    def add(self, positions: Array) -> Self:
-        """Add `positions`, each distinct and absent, or NOWHERE."""
-        return self._change(positions, 1)
-
     def remove(self, positions: Array) -> Self:
         """Remove `positions`, each distinct and present, or NOWHERE."""
-        return self._change(positions, -1)
+        node = positions >> _SHIFT
+        words, levels = _add(self.words, node, -_bit(positions)), []
+        for level in self.levels[:-1]:
+            younger = iota(WIDTH)[None] > (node & (WIDTH - 1))[:, None]
+            node >>= _SHIFT
+            levels.append(_add(level, node, -younger.astype(jnp.int32)))
+        younger = iota(_TOP)[None] > jnp.where(positions == NOWHERE, _TOP, node)[:, None]
+        top = by_platform(
+            self.levels[-1],
+            cuda=lambda top: _add(top, jnp.zeros_like(node), -younger.astype(jnp.int32)),
+            default=lambda top: top - count(younger, 0)[None],
+        )
+        return type(self)(words, (*levels, top))
 
     def has(self, positions: Array) -> Array:
         return take(self.words, positions >> _SHIFT) & _bit(positions) != 0
@@ -105,7 +147,10 @@ class Bitmap(struct.PyTreeNode):
 
     def scan(self, size: int) -> tuple[Array, Array]:
         """`has` and `rank` of the first `size` positions, a word at a time."""
-        words, before = together(self.words, self.rank(iota(self.words.size) * WIDTH))
+        before = jnp.zeros(1, jnp.int32)
+        for level in reversed(self.levels):
+            before = (before[: len(level), None] + level).ravel()
+        words, before = together(self.words, before[: self.words.size])
         words, bit = words[:, None], _bit(iota(WIDTH))[None]
         ranks = before[:, None] + _popcount(words & (bit - 1))
         return (words & bit != 0).ravel()[:size], ranks.ravel()[:size]
@@ -114,12 +159,9 @@ class Bitmap(struct.PyTreeNode):
         """The position of the `k`-th member, counting from 0."""
         node = jnp.zeros_like(k)
         for level in reversed(self.levels):
-            node *= WIDTH
-            for half in _HALVES:
-                node += jnp.where(take(level.ravel(), node + half) <= k, half, 0).astype(node.dtype)
-            node, k = together(node, k - take(level.ravel(), node))
+            node, k = _descend(level, node, k)
         word, node = take(self.words, node), node * WIDTH
-        for half in _HALVES:
+        for half in _halves(WIDTH):
             before = _popcount(word & (_bit(node + half) - 1))
             node += jnp.where(before <= k, half, 0).astype(node.dtype)
         return together(node, k)[0]

@@ -10,9 +10,9 @@ from jax import Array, lax
 
 from jaxreplay._src.structures.wide import high_word
 from jaxreplay._src.xla.arrays import count, iota, take
-from jaxreplay._src.xla.fusion import together
+from jaxreplay._src.xla.fusion import by_platform, together
 
-_FEW = 64  # so many rows are shuffled by comparing all pairs
+_FEW, _FEW_ON_A_TPU = 64, 1024  # so many rows are shuffled by comparing all pairs
 _ROUNDS = 3  # for more, of a random rotation and a fixed shuffle
 
 
@@ -71,16 +71,22 @@ class Noise(NamedTuple):
 
     def _order(self) -> Array:
         """A random order of the rows, in which no two move together. Sorting would be slow."""
-        row, size = iota(self.size), jnp.int32(self.size)
-        if self.size <= _FEW:
+
+        def by_counting() -> Array:
             bits = self._hash(~lax.iota(jnp.uint32, self.size) - np.uint32(_ROUNDS + 1))
             return count(bits[None] < bits[:, None], 1)  # the hash is a bijection: no ties
-        for turn in range(1, _ROUNDS + 1):
-            row += self._below(turn, size)
-            row = take(
-                jnp.asarray(_fixed_shuffle(self.size)), jnp.where(row < size, row, row - size)
-            )
-        return row
+
+        def by_shuffling() -> Array:
+            row, size = iota(self.size), jnp.int32(self.size)
+            shuffle = jnp.asarray(_fixed_shuffle(self.size))
+            for turn in range(1, _ROUNDS + 1):
+                row += self._below(turn, size)
+                row = take(shuffle, jnp.where(row < size, row, row - size))
+            return row
+
+        if _FEW < self.size <= _FEW_ON_A_TPU:
+            return by_platform(tpu=by_counting, default=by_shuffling)
+        return by_counting() if self.size <= _FEW else by_shuffling()
 
     def strata(self, total: Array, used: Array | None) -> tuple[Array, Array]:
         """Deal equal shares of `[0, total)` to the first `used` rows; return their edges.

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxreplay._src.xla.fusion import on_one_thread
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, sums_before, take
 
 
@@ -36,4 +37,5 @@ class Queues(struct.PyTreeNode):
     def among_newest(self, counts: Array, lane: Array, n: Array) -> Array:
         """The `n`-th oldest of a lane's `counts` newest."""
         first = self._wrap(self.head - counts + self._length)
-        return take(self.entries, lane * self._length + self._wrap(take(first, lane) + n))
+        places = lane * self._length + self._wrap(take(first, lane) + n)
+        return on_one_thread(take(self.entries, places))

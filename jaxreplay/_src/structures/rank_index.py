@@ -6,9 +6,8 @@ is the number of live entries before it in the base plus the number in the log. 
 full, one linear pass merges it into the base.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Self
 
 import jax
@@ -17,15 +16,16 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.structures.bitmap import Bitmap
+from jaxreplay._src.structures.search import search
 from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, put, take, zero_unless
 from jaxreplay._src.xla.compat import vary, varying_axes
-from jaxreplay._src.xla.fusion import by_platform, computed_once, once_if, together
+from jaxreplay._src.xla.fusion import by_platform, computed_once, once_if
 from jaxreplay._src.xla.ordering import after
 
 # An entry is three words of key, ranked in descending order, and then its slot.
 KEY_WORDS = 3
 _LONGEST_LOG = 2**15
-_FEW = 256  # on a CPU, comparing all pairs of so many entries beats XLA's sort
+_FEW = 256  # comparing all pairs of so many entries beats XLA's sort
 
 
 def _log_size(num_slots: int) -> int:
@@ -43,38 +43,10 @@ def _outranks(theirs: Iterable[Array], ours: Iterable[Array], on_tie: Array) -> 
 
 def _sorted(entries: Array) -> Array:
     words, place = entries[:, :KEY_WORDS].T, iota(len(entries))
-
-    def by_sorting() -> Array:
+    if place.size > _FEW:
         return take(entries, lax.sort((*~words, place), num_keys=KEY_WORDS)[-1])
-
-    def by_counting() -> Array:
-        ahead = _outranks(words[:, :, None], words[:, None], place[:, None] < place[None])
-        return put(entries, count(ahead, 0), entries)
-
-    return by_platform(
-        cpu=by_counting if place.size <= _FEW else by_sorting, accelerator=by_sorting
-    )
-
-
-def _search(holds: Callable[[Array], Array], sizes: Array, most: int) -> Array:
-    """For each query, how many of its `sizes` places satisfy `holds`, which is true of a prefix."""
-
-    def halve(_: Array | int, bounds: tuple[Array, ...]) -> tuple[Array, ...]:
-        low, high = bounds
-        middle = low + ((high - low) >> 1)
-        passes = holds(middle) & (low < high)
-        return together(jnp.where(passes, middle + 1, low), jnp.where(passes, high, middle))
-
-    bounds: tuple[Array, ...] = jnp.zeros_like(sizes), sizes
-    bounds, steps = vary(bounds, varying_axes(halve(0, bounds))), most.bit_length()
-    loop = functools.partial(lax.fori_loop, 0, steps, halve)
-    # A loop compiles quickly and runs well on a CPU, where new examples, which outrank all others,
-    # can also skip it. Unrolled, the steps fuse into GPU kernels.
-    return by_platform(
-        bounds,
-        cpu=lambda bounds: once_if((holds(bounds[0]) & (sizes > 0)).any(), loop, bounds),
-        accelerator=functools.partial(loop, unroll=True),
-    )[0]
+    ahead = _outranks(words[:, :, None], words[:, None], place[:, None] < place[None])
+    return put(entries, count(ahead, 0), entries)
 
 
 def _interleave(old: Array, positions: Array, new: Array) -> Array:
@@ -92,31 +64,36 @@ class RankIndex(struct.PyTreeNode):
     log_alive: Array  # bool[log], in order of arrival
     log_gap: Array  # int32[log], in order of arrival: how many base entries outrank it
     log_order: Array  # int32[log]: arrival numbers, sorted
-    log_used: Array  # int32[]
+    log_used: Array  # int32[]: what lies beyond it in the log's arrays means nothing
 
     @classmethod
     def empty(cls, num_slots: int) -> Self:
-        return cls._with_base(jnp.zeros((num_slots, KEY_WORDS + 1), jnp.uint32), jnp.int32(0))
+        log = _log_size(num_slots)
+        return cls(
+            entries=jnp.zeros((num_slots + log, KEY_WORDS + 1), jnp.uint32),
+            entry_of=jnp.zeros(num_slots, jnp.int32),
+            base_alive=Bitmap.first(jnp.int32(0), num_slots),
+            log_alive=jnp.zeros(log, bool),
+            log_gap=jnp.zeros(log, jnp.int32),
+            log_order=jnp.zeros(log, jnp.int32),
+            log_used=jnp.zeros((), jnp.int32),
+        )
 
     @classmethod
     def of(cls, keys: Array, present: Array) -> Self:
         """The index of the slots that are `present`, by one full sort."""
         entries = zero_unless(present, _entries(iota(present.size), keys))
-        return cls._with_base(_sorted(entries), count(present))
+        return cls.empty(present.size)._with_base(_sorted(entries), count(present))
 
-    @classmethod
-    def _with_base(cls, base: Array, size: Array) -> Self:
-        """`base` holds `size` live entries, and zeros after them."""
-        position, log = iota(len(base)), _log_size(len(base))
+    def _with_base(self, base: Array, size: Array) -> Self:
+        """With an empty log. `base` holds `size` live entries, and zeros after them."""
+        position = iota(len(base))
         slots = only(position < size, base[:, KEY_WORDS].astype(jnp.int32))
-        return cls(
-            entries=jnp.pad(base, ((0, log), (0, 0))),
-            entry_of=put(jnp.zeros_like(position), slots, position),
+        return self.replace(
+            entries=jnp.pad(base, ((0, self.log_alive.size), (0, 0))),
+            entry_of=put(self.entry_of, slots, position),
             base_alive=Bitmap.first(size, len(base)),
-            log_alive=jnp.zeros(log, bool),
-            log_gap=jnp.zeros(log, jnp.int32),
-            log_order=jnp.zeros(log, jnp.int32),
-            log_used=jnp.zeros((), jnp.int32),
+            log_used=jnp.zeros_like(self.log_used),
         )
 
     @property
@@ -126,10 +103,13 @@ class RankIndex(struct.PyTreeNode):
     def _word(self, entry: Array, word: int) -> Array:
         """One word of each entry. XLA fuses this with its consumer, but not a gather of rows."""
         if entry.size == 1:  # `take` keeps a single read from causing a copy
-            return take(self.entries, entry)[:, word]
+            return take(self.entries, entry)[..., word]
         starts = jnp.stack([entry, jnp.full_like(entry, word)], -1)
         numbers = lax.GatherDimensionNumbers((), (0, 1), (0, 1))
-        return lax.gather(self.entries, starts, numbers, (1, 1), mode="clip")
+        return by_platform(
+            tpu=lambda: take(self.entries, entry)[..., word],
+            default=lambda: lax.gather(self.entries, starts, numbers, (1, 1), mode="clip"),
+        )
 
     def keys(self, slots: Array) -> Array:
         return computed_once(take(self.entries, take(self.entry_of, slots))[:, :KEY_WORDS])
@@ -204,15 +184,16 @@ class RankIndex(struct.PyTreeNode):
     def _outranking(self, keys: Array) -> tuple[Array, Array]:
         """How many entries, dead or alive, outrank `keys`: in the base, and in the log."""
         # Both searches share one loop, whose turns cost more than the work in them.
-        in_log, keys = iota(2 * len(keys)) >= len(keys), jnp.concatenate([keys, keys])
+        in_log = iota(2 * len(keys))[:, None] >= len(keys)
+        words = jnp.concatenate([keys, keys]).T[..., None]
 
         def outranks(place: Array) -> Array:
             entry = jnp.where(in_log, self.num_slots + take(self.log_order, place), place)
             theirs = [self._word(entry, word) for word in range(KEY_WORDS)]
-            return _outranks(theirs, keys.T, jnp.zeros_like(in_log))
+            return _outranks(theirs, words, jnp.zeros_like(in_log))
 
-        sizes = jnp.where(in_log, self.log_used, self.num_slots)
-        gap, place = _search(outranks, sizes, self.num_slots).reshape(2, -1)
+        sizes = jnp.where(in_log[:, 0], self.log_used, self.num_slots)
+        gap, place = search(outranks, sizes, self.num_slots).reshape(2, -1)
         return gap, place
 
     def _live_log(self) -> Bitmap:
@@ -233,8 +214,8 @@ class RankIndex(struct.PyTreeNode):
     def select(self, ranks: Array) -> Array:
         """The slots that exactly `ranks` others outrank."""
         live_log = self._live_log()
-        passed = _search(
-            lambda place: self._log_rank(live_log, place) <= ranks,
+        passed = search(
+            lambda place: self._log_rank(live_log, place) <= ranks[:, None],
             jnp.broadcast_to(self.log_used, ranks.shape),
             self.log_alive.size,
         )

@@ -10,12 +10,14 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.structures.noise import Noise, point_in
 from jaxreplay._src.xla.arrays import put, take
 from jaxreplay._src.xla.fusion import by_platform, compiled_whole, computed_once, together
+from jaxreplay._src.xla.tiles import LANES, at_largest, row_around, sums_before_in_row
 
 _WIDTH, _SHIFT = 16, 4  # siblings fill one cache line
 _TOP = 4096  # the last stored level has at most so many nodes
@@ -29,21 +31,26 @@ def _columns(level: Array) -> list[Array]:
     return [x.ravel() for x in lax.split(level.reshape(-1, _WIDTH), [1] * _WIDTH, 1)]
 
 
-def _children(level: Array, parents: Array) -> list[Array]:
-    # One gather for each: XLA fuses these with their consumer, but not a gather of whole rows.
-    # By column, the index is clipped once; but a GPU would give the columns kernels of their own.
-    def by_column() -> list[Array]:
-        return [take(column, parents) for column in _columns(level)]
+def _by_column(level: Array, parents: Array) -> list[Array]:
+    """The children of `parents`, one gather for each: XLA fuses these, but not a gather of rows."""
+    return [take(column, parents) for column in _columns(level)]
 
-    def by_offset() -> list[Array]:
-        first = lax.shift_left(parents, jnp.int32(_SHIFT))
-        return [take(level, lax.add(first, jnp.int32(child))) for child in range(_WIDTH)]
 
-    return by_platform(cpu=by_column, accelerator=by_offset)
+def _by_offset(level: Array, parents: Array) -> list[Array]:
+    """The same for a GPU, which would give the columns kernels of their own."""
+    first = lax.shift_left(parents, jnp.int32(_SHIFT))
+    return [take(level, lax.add(first, jnp.int32(child))) for child in range(_WIDTH)]
+
+
+def _by_row(level: Array, parents: Array) -> list[Array]:
+    """The same for a TPU, where each gather is a kernel."""
+    values, nodes = row_around(level, parents << _SHIFT)
+    own = jnp.where(nodes >> _SHIFT == parents[:, None], values, 0)
+    return list(own.T.reshape(-1, _WIDTH, parents.size).sum(0))
 
 
 def _padded(nodes: Array) -> Array:
-    return jnp.pad(nodes, (0, -nodes.size % _WIDTH))
+    return jnp.pad(nodes, (0, -nodes.size % (_WIDTH if nodes.size < LANES else LANES)))
 
 
 def _parents(level: Array, combine: Combine) -> Array:
@@ -52,10 +59,18 @@ def _parents(level: Array, combine: Combine) -> Array:
     return functools.reduce(combine, _columns(level))
 
 
-def _grow(levels: list[Array], combine: Combine | None, top: int) -> list[Array]:
-    while combine is not None and levels[-1].size > top:
+def _grow(levels: list[Array], combine: Combine | None) -> list[Array]:
+    while combine is not None and levels[-1].size > _TOP:
         levels.append(_padded(_parents(levels[-1], combine)))
     return levels
+
+
+def _top_parents(level: Array, combine: Combine) -> Array:
+    """The top is always computed whole, so a TPU may choose the order of its additions."""
+    return by_platform(
+        tpu=lambda: lax.reduce(level.reshape(-1, _WIDTH), np.float32(0), combine, [1]),
+        default=lambda: _parents(level, combine),
+    )
 
 
 class Tree(struct.PyTreeNode):
@@ -66,7 +81,7 @@ class Tree(struct.PyTreeNode):
 
     @classmethod
     def of(cls, leaves: Array, combine: Combine | None) -> Self:
-        return cls(tuple(_grow([_padded(leaves)], combine, _TOP)), combine)
+        return cls(tuple(_grow([_padded(leaves)], combine)), combine)
 
     @property
     def leaves(self) -> Array:
@@ -84,8 +99,10 @@ class Tree(struct.PyTreeNode):
 
     def _whole(self) -> tuple[list[Array], Array]:
         assert self.combine is not None
-        levels = _grow(list(self.levels), self.combine, _WIDTH)
-        return levels, _parents(levels[-1], self.combine)[0]
+        levels = list(self.levels)
+        while levels[-1].size > _WIDTH:
+            levels.append(_padded(_top_parents(levels[-1], self.combine)))
+        return levels, _top_parents(levels[-1], self.combine)[0]
 
     @property
     def root(self) -> Array:
@@ -98,9 +115,7 @@ class Tree(struct.PyTreeNode):
         state: State = (*root, *noise.strata(total, used))
         for stream, level in enumerate(reversed(levels)):
             descend = functools.partial(_descend, level, noise.uniform(stream))
-            # Two kernels that both made this choice might round differently, and give a slot
-            # another slot's mass.
-            state = computed_once(compiled_whole(descend, state))
+            state = compiled_whole(descend, state)
         slots, mass, *_ = state
         return slots, mass / total
 
@@ -108,14 +123,34 @@ class Tree(struct.PyTreeNode):
 def _rise(combine: Combine, level: Array, state: State) -> State:
     """From nodes of `level` and their values, to their parents and theirs."""
     parents = state[0] >> _SHIFT
-    return together(parents, functools.reduce(combine, _children(level, parents)))
+    children = by_platform(level, parents, cpu=_by_column, tpu=_by_row, default=_by_offset)
+    return together(parents, functools.reduce(combine, children))
 
 
 def _descend(level: Array, uniform: Array, state: State) -> State:
     """From nodes, their masses and the strata's edges within them, to the same in `level`."""
     node, mass, low, high = state
-    child, start, mass = _choose(_children(level, node), point_in(low, high, mass, uniform))
-    return together(node * _WIDTH + child, mass, low - start, high - start)
+    point = point_in(low, high, mass, uniform)
+
+    def moved(child: Array, start: Array, mass: Array) -> State:
+        return together(node * _WIDTH + child, mass, low - start, high - start)
+
+    # Two kernels that both made the choice might round differently, and give a slot another's mass.
+    return by_platform(
+        cpu=lambda: computed_once(moved(*_choose(_by_column(level, node), point))),
+        tpu=lambda: moved(*computed_once(_choose_in_row(level, node, point))),
+        default=lambda: moved(*computed_once(_choose(_by_offset(level, node), point))),
+    )
+
+
+def _choose_in_row(level: Array, node: Array, point: Array) -> tuple[Array, ...]:
+    """`_choose`, among all the children at once."""
+    values, nodes = row_around(level, node << _SHIFT)
+    own, child = nodes >> _SHIFT == node[:, None], nodes & (_WIDTH - 1)
+    values = jnp.where(own, values, 0)
+    starts = sums_before_in_row(values)
+    reached = (starts <= point[:, None]) & (values > 0) | (child == 0)
+    return at_largest(jnp.where(own & reached, child, -1), starts, values)
 
 
 @jax.jit  # so that it is traced once, not for each level

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 T = TypeVar("T")
@@ -23,6 +24,8 @@ def only(valid: Array, index: Array) -> Array:
 
 def take(array: Array, index: Array) -> Array:
     """`array[index]`, with indices out of range clipped."""
+    if isinstance(index, np.ndarray) and np.array_equal(index.ravel(), np.arange(len(array))):
+        return array.reshape(index.shape + array.shape[1:])  # XLA would still gather
     if array.size > _SMALL and index.size == 1:
         # A single read becomes a slice, which XLA repeats in later kernels, after the next write,
         # and so copies the array for. A gather of two stays where it is.
@@ -98,7 +101,7 @@ def run_holding(lengths: Array, n: Array) -> tuple[Array, Array]:
     if lengths.size == 1:
         return jnp.zeros_like(n), n
     starts = sums_before(lengths)
-    method = "compare_all" if lengths.size <= _SHORT else "scan_unrolled"
+    method = "compare_all" if lengths.size <= 8 * _SHORT else "scan_unrolled"
     run = jnp.searchsorted(starts[1:], n, side="right", method=method).astype(jnp.int32)
     return run, n - take(starts, run)
 
@@ -140,8 +143,8 @@ def select(flags: Array, on_true: T, on_false: T) -> T:
 @jax.custom_jvp
 def _where_bits(flags: Array, a: Array, b: Array) -> Array:
     """A CPU selects narrow floats by way of float32, which loses a NaN's payload."""
-    bits = (lax.bitcast_convert_type(x, f"uint{jnp.finfo(a.dtype).bits}") for x in (a, b))
-    return lax.bitcast_convert_type(jnp.where(flags, *bits), a.dtype)
+    a_bits, b_bits = (lax.bitcast_convert_type(x, f"uint{jnp.finfo(a.dtype).bits}") for x in (a, b))
+    return lax.bitcast_convert_type(jnp.where(flags, a_bits, b_bits), a.dtype)
 
 
 _where_bits.defjvp(lambda xs, dxs: (_where_bits(*xs), jnp.where(xs[0], dxs[1], dxs[2])))

@@ -11,6 +11,8 @@ from jax import Array, lax
 from jaxreplay._src.xla.compat import COMPILES_LOOPS_WHOLE, vary, varying_axes
 
 T = TypeVar("T")
+import os
+_LITTLE = int(os.environ.get("L",4096))  # elements
 
 
 def computed_once(value: T) -> T:
@@ -21,29 +23,32 @@ def computed_once(value: T) -> T:
     return lax.optimization_barrier(value)
 
 
-def by_platform(*args: Any, cpu: Callable[..., T], accelerator: Callable[..., T]) -> T:
-    """Call one of two equivalent functions, chosen when the program is lowered."""
-    return lax.platform_dependent(*args, cpu=cpu, default=accelerator)
+def by_platform(*args: Any, default: Callable[..., T], **others: Callable[..., T]) -> T:
+    """Call one of several equivalent functions: `cpu`, `tpu`, or else `default`.
+
+    The choice is made when the program is lowered.
+    """
+    return lax.platform_dependent(*args, default=default, **others)
+
+
+@jax.jit
+def in_one_kernel(*arrays: Array) -> tuple[Array, ...]:
+    """Two or more `arrays` of one shape, unchanged, as the results of a single kernel.
+
+    Only a reduction has several results, so this sums each value with a zero.
+    """
+    zeros, rank = tuple(np.zeros((), x.dtype) for x in arrays), arrays[0].ndim
+    padded = tuple(
+        lax.pad(x[..., None], zero, [(0, 0, 0)] * rank + [(1, 0, 0)])
+        for x, zero in zip(arrays, zeros, strict=True)
+    )
+    return lax.reduce(padded, zeros, lambda a, b: tuple(map(lax.add, a, b)), [rank])
 
 
 @jax.jit
 def together(*arrays: Array) -> tuple[Array, ...]:
-    """Two or more `arrays` of one shape, unchanged. On a CPU, one kernel computes them all.
-
-    Otherwise XLA repeats their cheap parts in every kernel that uses them, and leaves each gather
-    a kernel of its own, which it splits between threads at more than the gather's cost. Only a
-    reduction has several results, so this sums each value with a zero.
-    """
-
-    def through_a_reduction(*arrays: Array) -> tuple[Array, ...]:
-        zeros, rank = tuple(np.zeros((), x.dtype) for x in arrays), arrays[0].ndim
-        padded = tuple(
-            lax.pad(x[..., None], zero, [(0, 0, 0)] * rank + [(1, 0, 0)])
-            for x, zero in zip(arrays, zeros, strict=True)
-        )
-        return lax.reduce(padded, zeros, lambda a, b: tuple(map(lax.add, a, b)), [rank])
-
-    return by_platform(*arrays, cpu=through_a_reduction, accelerator=lambda *same: same)
+    """`in_one_kernel`, on a CPU, where XLA would repeat their cheap parts in every later kernel."""
+    return by_platform(*arrays, cpu=in_one_kernel, default=lambda *same: same)
 
 
 def listed(index: Array) -> Array:
@@ -53,7 +58,24 @@ def listed(index: Array) -> Array:
     to overlap its cache misses. It never moves a division there.
     """
     index = jnp.clip(index, 0, 2**30 - 1)
-    return by_platform(index, cpu=lambda x: lax.rem(x, x | 2**30), accelerator=lambda x: x)
+    return by_platform(index, cpu=lambda x: lax.rem(x, x | 2**30), default=lambda x: x)
+
+
+def on_one_thread(value: Array) -> Array:
+    """`value`, unchanged. If it is small, a CPU computes it in one kernel on the calling thread.
+
+    XLA splits any kernel that reads from a large array between threads, however little it reads,
+    and the hand-over costs more than the work. It never splits an update of a slice.
+    """
+    if not 1 < value.size <= _LITTLE or not value.ndim:
+        return value
+
+    def through_an_update(value: Array) -> Array:
+        room = lax.broadcasted_iota(value.dtype, (len(value) + 1, *value.shape[1:]), 0)
+        start = (np.int32(0),) * value.ndim
+        return lax.dynamic_update_slice(room, value, start)[: len(value)]
+
+    return by_platform(value, cpu=through_an_update, default=lambda same: same)
 
 
 def compiled_whole(step: Callable[[T], T], state: T) -> T:
@@ -65,7 +87,7 @@ def compiled_whole(step: Callable[[T], T], state: T) -> T:
         return step(state)
     step = jax.jit(step)  # traced once for both platforms
     return by_platform(
-        state, cpu=lambda x: once_if(lax.optimization_barrier(True), step, x), accelerator=step
+        state, cpu=lambda x: once_if(lax.optimization_barrier(True), step, x), default=step
     )
 
 
@@ -76,7 +98,7 @@ def side_by_side(columns: list[Array]) -> Array:
     """
     if len(columns) == 1 or columns[0].dtype != np.float32:
         return jnp.concatenate(columns, 1)
-    return lax.platform_dependent(columns, tpu=_by_bits, default=lambda x: jnp.concatenate(x, 1))
+    return by_platform(columns, tpu=_by_bits, default=lambda x: jnp.concatenate(x, 1))
 
 
 @jax.custom_jvp

@@ -38,5 +38,5 @@ def touch(tree: T, reads: Any) -> T:
     return by_platform(
         tree,
         cpu=lambda tree: jax.tree.map(lambda leaf: put(leaf, nowhere, 0), tree),
-        accelerator=lambda tree: tree,
+        default=lambda tree: tree,
     )

@@ -26,16 +26,16 @@ PROPORTIONAL, UNIFORM, RANK = (
 _FILL = 2**14
 
 
-def fill(add: Any, state: Any, capacity: int) -> Any:
+def fill(add: Any, state: Any, capacity: int, items: Any = items) -> Any:
     chunk, add = jax.device_put(items(min(_FILL, capacity))), jax.jit(add, donate_argnums=0)
     for _ in range(0, capacity, _FILL):
         state = add(state, chunk)
     return state
 
 
-def full_buffer(capacity: int, sampler: Any) -> jaxreplay.Buffer:
+def full_buffer(capacity: int, sampler: Any, items: Any = items, errors: Any = errors) -> jaxreplay.Buffer:
     empty = jaxreplay.item_buffer(items(), capacity, sampler=sampler)
-    return fill(lambda b, x: b.add(x, priority=errors(x)), empty, capacity)
+    return fill(lambda b, x: b.add(x, priority=errors(x)), empty, capacity, items)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,26 +45,29 @@ class Reference:
     batch: int = 256
     members: int | None = None  # buffers under one vmap
     steps: int = 200
+    items: Any = items
+    errors: Any = errors
 
     def _scanned(self, step: Step, state: Any, steps: int | None = None) -> Contender:
         steps, members = steps or self.steps, self.members
         if members is None:
-            return scanned(step, state, items(16, self.add), steps)
+            return scanned(step, state, self.items(16, self.add), steps)
         return scanned(
             lambda state, new, key: jax.vmap(step)(state, new, jax.random.split(key, members)),
             jax.tree.map(lambda x: jnp.repeat(x[None], members, 0), state),
-            items(16, members, self.add),
+            self.items(16, members, self.add),
             steps,
         )
 
     def our_step(self, buffer: jaxreplay.Buffer, new: Any, key: Array) -> tuple[Any, Array]:
         buffer = buffer.add(new)
         batch = buffer.sample(key, self.batch, beta=BETA)
-        error = errors(batch.data)
+        error = self.errors(batch.data)
         return buffer.update_priorities(batch.index, error), (batch.weight * error).sum()
 
     def ours(self, sampler: Any, steps: int | None = None) -> Contender:
-        return self._scanned(self.our_step, full_buffer(self.capacity, sampler), steps)
+        full = full_buffer(self.capacity, sampler, self.items, self.errors)
+        return self._scanned(self.our_step, full, steps)
 
     def flashbax_buffer(self, device: str | None) -> Any:
         """Prioritized with this `device` setting, or uniform."""
@@ -85,7 +88,7 @@ class Reference:
         def step(state: Any, new: Any, key: Array) -> tuple[Any, Array]:
             state = buffer.add(state, new)
             batch = buffer.sample(state, key)
-            error = errors(batch.experience)
+            error = self.errors(batch.experience)
             if device is None:
                 return state, error.sum()
             weights = peers.flashbax_weights(batch.probabilities)
@@ -99,7 +102,7 @@ class Reference:
 
     def flashbax_state(self, device: str | None) -> Any:
         buffer = self.flashbax_buffer(device and "gpu")  # the states are alike; this fills faster
-        return fill(buffer.add, buffer.init(jax.device_put(items())), self.capacity)
+        return fill(buffer.add, buffer.init(jax.device_put(self.items())), self.capacity, self.items)
 
     def flashbax(self, device: str | None, ordered: bool = False) -> Contender:
         return self._scanned(self.flashbax_step(device, ordered), self.flashbax_state(device))

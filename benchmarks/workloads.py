@@ -10,7 +10,8 @@ import jax
 from jax import Array
 
 import jaxreplay
-from benchmarks import agent, data, images, layer, loops, sequences
+from benchmarks import agent, data, gate, goals, images, layer, loops, sequences, uniform
+from benchmarks.data_shapes import team_errors, teams
 from benchmarks.peers import FLASHBAX_DEVICES, HAS_CPPRB
 from benchmarks.reference import PROPORTIONAL, RANK, UNIFORM, Reference, errors, full_buffer, items
 from benchmarks.timing import Contender, scanned
@@ -61,12 +62,18 @@ def _uniform(capacity: int) -> Field:
     return {"ours": step.ours(UNIFORM), "flashbax": step.flashbax(None), "floor": step.floor()}
 
 
+def _team() -> Field:
+    step = Reference(2**20, items=teams, errors=team_errors)
+    return {"ours": step.ours(UNIFORM), "flashbax": step.flashbax(None)}
+
+
 def _rank() -> Field:
     step = Reference(2**20)
     return {
         "ours": step.ours(RANK, steps=510),  # a whole number of merges
         "our proportional": step.ours(PROPORTIONAL),
         **_flashbax(step.flashbax),
+        "floor": step.floor(),
         "sorting": step.sorting(),
     }
 
@@ -107,9 +114,11 @@ def _sequences(time: int) -> Field:
 
 
 def _dqn() -> Field:
-    if importlib.util.find_spec("gymnax") is None:
-        return {}
     return {"ours": agent.dqn("proportional"), "uniform": agent.dqn("uniform")}
+
+
+def _with_gymnax(field: Callable[[], Field]) -> Callable[[], Field]:
+    return field if importlib.util.find_spec("gymnax") else dict
 
 
 def _masked_add(buffer: jaxreplay.Buffer, new: Any, key: Array) -> Any:
@@ -146,6 +155,7 @@ def _scaling() -> Field:
 
 
 _BOTH = [Target("ours", "flashbax"), Target("ours", "cpprb")]
+_ADD_AND_SAMPLE = [Target(f"ours {op}", f"flashbax {op}") for op in ("add", "sample")]
 WORKLOADS = {
     "reference": Workload(
         "Reference step, proportional, 2^20 slots",
@@ -154,7 +164,7 @@ WORKLOADS = {
             Target("ours", "flashbax", 20),
             Target("ours", "hand-ordered flashbax", None),
             Target("ours", "cpprb", 5),
-            Target("ours", "floor", 1 / 2),
+            Target("ours", "floor", 1 / 1.5),
             Target("ours", "flashbax", figure="compile_seconds"),
         ],
     ),
@@ -176,16 +186,20 @@ WORKLOADS = {
         f"uniform{power}": Workload(
             f"Uniform, 2^{power}",
             functools.partial(_uniform, 2**power),
-            [Target("ours", "flashbax"), Target("ours", "floor", 1 / 1.15)],
+            [Target("ours", "flashbax", 1.4), Target("ours", "floor", 1 / 1.15)],
         )
         for power in (14, 20)
     },
+    "team": Workload("Uniform, 2^20, 32 leaves", _team, [Target("ours", "flashbax", 2.5)]),
+    "transitions": Workload("Uniform transitions", uniform.transitions, _ADD_AND_SAMPLE),
+    "windows": Workload("Uniform windows of 16", uniform.windows, _ADD_AND_SAMPLE),
     "rank": Workload(
         "Rank-based, 2^20",
         _rank,
         [
             Target("ours", "our proportional", 1 / 5),
             Target("ours", "flashbax"),
+            Target("ours", "floor", 1 / 10),
             Target("ours", "sorting", 200),
         ],
     ),
@@ -219,11 +233,7 @@ WORKLOADS = {
     "loop_atari": Workload(
         'ReplayMemory: Atari frames, store="host"', loops.atari, [Target("ours", "cpprb")]
     ),
-    "published": Workload(
-        "32x32x3 images",
-        images.published,
-        [Target(f"ours {op}", f"flashbax {op}") for op in ("add", "sample")],
-    ),
+    "published": Workload("32x32x3 images", images.published, _ADD_AND_SAMPLE),
     "atari": Workload("Atari transitions", _atari, _BOTH),
     **{
         f"sequences{time}": Workload(
@@ -241,7 +251,13 @@ WORKLOADS = {
         )
         for name, case in layer.CASES.items()
     },
-    "dqn": Workload("DQN example, 2^20 (needs gymnax)", _dqn, [Target("ours", "uniform", 0.85)]),
+    "goals": Workload(
+        "1,024 future goals", goals.field, [Target("ours", "numpy"), Target("ours from Python", "numpy")]
+    ),
+    "dqn": Workload("DQN example, 2^20", _with_gymnax(_dqn), [Target("ours", "uniform", 0.85)]),
+    "gate": Workload(
+        "DQN on 16 seeds, learning every tenth step", _with_gymnax(gate.field), [Target("ours", "flashbax")]
+    ),
     "scaling": Workload(
         "Scaling",
         _scaling,

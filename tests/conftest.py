@@ -32,6 +32,22 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.fixture(params=["cpu", "cuda", "tpu"])
+def platform(request, monkeypatch):
+    """Runs, on the CPU, the form of the code that is meant for each platform."""
+    if request.param == "cpu":
+        yield
+        return
+
+    def choose(*args, default, **others):
+        return others.get(request.param, default)(*args)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", choose)
+    # JAX keeps traces apart by this setting, which a CPU ignores.
+    with jax.default_matmul_precision({"cuda": "high", "tpu": "highest"}[request.param]):
+        yield
+
+
 @pytest.fixture
 def strict():
     """No implicit promotion of dtypes or ranks, as some users run."""

@@ -55,24 +55,6 @@ def test_frequencies_under_other_evictions_and_alignments(kind, sampler):
     check_frequencies(filled(kind, kind.make(sampler)))
 
 
-@pytest.mark.parametrize("name", ["proportional", "rank"])
-def test_the_code_for_accelerators_gives_the_same_frequencies(name, monkeypatch):
-    calls = []
-
-    def accelerator_only(*args, cpu, default):
-        calls.append(default)
-        return default(*args)
-
-    monkeypatch.setattr(lax, "platform_dependent", accelerator_only)
-    kind = Items(capacity=37)
-    # JAX keeps traces apart by this setting, so no other test's are used here, or these there.
-    with jax.default_matmul_precision("highest"):
-        buffer = filled(kind, kind.make(SAMPLERS[name]), adds=9)
-        check_frequencies(buffer)
-        priorities = np.asarray(buffer.priorities(buffer.top(37).index))
-    assert calls and (np.diff(priorities) <= 0).all()
-
-
 def train_step(kind, buffer, inputs, beta=0.5):
     steps, key = inputs
     buffer = kind.add(buffer, steps)

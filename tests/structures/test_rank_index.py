@@ -12,7 +12,7 @@ from tests.support.draws import row
 from tests.support.model import power_law
 
 
-def test_ranks_match_a_numpy_sort_across_many_merges():
+def test_ranks_match_a_numpy_sort_across_many_merges(platform):
     capacity, rng = 5000, np.random.default_rng(0)
     buffer = jr.item_buffer(0, capacity, sampler=jr.RankBased())
     priority, seen, added, merges, old = {}, 1.0, 0, 0, []

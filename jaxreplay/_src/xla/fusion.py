@@ -11,8 +11,7 @@ from jax import Array, lax
 from jaxreplay._src.xla.compat import COMPILES_LOOPS_WHOLE, vary, varying_axes
 
 T = TypeVar("T")
-import os
-_LITTLE = int(os.environ.get("L",4096))  # elements
+_LITTLE = 4096  # elements
 
 
 def computed_once(value: T) -> T:
@@ -24,7 +23,7 @@ def computed_once(value: T) -> T:
 
 
 def by_platform(*args: Any, default: Callable[..., T], **others: Callable[..., T]) -> T:
-    """Call one of several equivalent functions: `cpu`, `tpu`, or else `default`.
+    """Call one of several equivalent functions: `cpu`, `cuda`, `tpu`, or else `default`.
 
     The choice is made when the program is lowered.
     """

@@ -1,0 +1,55 @@
+"""The code that is meant for a GPU or a TPU, run on the CPU, obeys the same model."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay as jr
+from jaxreplay._src.xla.fusion import by_platform
+from tests.support.checks import assert_close, assert_frequencies
+from tests.support.draws import many
+from tests.support.driver import follow_the_model
+from tests.support.kinds import these
+from tests.support.model import power_law
+
+accelerators = pytest.mark.parametrize("platform", ["cuda", "tpu"], indirect=True)
+
+
+@jax.jit
+def form():
+    return by_platform(cpu=lambda: 0, cuda=lambda: 1, default=lambda: 2)
+
+
+def test_the_fixture_changes_the_form_even_of_what_was_traced_before(platform, request):
+    assert form() == ["cpu", "cuda", "tpu"].index(request.node.callspec.params["platform"])
+
+
+@accelerators
+@these(("transitions", "rank"), ("sequences", "stored"), ("items", "distinct"))
+@pytest.mark.slow
+def test_the_model(kind, sampler, platform):
+    follow_the_model(kind, sampler)
+
+
+@pytest.mark.parametrize("sampler", [jr.Proportional(1.0, epsilon=0), jr.RankBased(0.7)], ids=str)
+def test_frequencies_in_a_deep_tree(sampler, platform):
+    """Forty items, far apart, have all of the mass or the first forty ranks."""
+    size, rng = 40_000, np.random.default_rng(0)
+    ids, priorities = rng.choice(size, 40, replace=False), np.arange(40, 0, -1, dtype=np.float32)
+
+    @jax.jit
+    def make(ids, priorities):
+        zeros = jax.numpy.zeros(size)
+        buffer = jr.item_buffer(0, size, sampler=sampler).add(np.arange(size), priority=zeros)
+        return buffer.update_priorities(buffer.peek(size).index[ids], priorities)
+
+    batches = many(make(ids, priorities), 100, 3000)
+    wanted = priorities / priorities.sum()
+    if isinstance(sampler, jr.RankBased):
+        wanted = power_law(size, 0.7)[:40]
+    outcome = np.full(size, 40)
+    outcome[ids] = np.arange(40)
+    drawn, wanted = outcome[batches.data], np.append(wanted, max(1 - wanted.sum(), 0))
+    assert_close(batches.probability[drawn < 40], wanted[drawn[drawn < 40]])
+    for rows in drawn.T[::33]:
+        assert_frequencies(rows, wanted)

@@ -33,7 +33,9 @@ def fill(add: Any, state: Any, capacity: int, items: Any = items) -> Any:
     return state
 
 
-def full_buffer(capacity: int, sampler: Any, items: Any = items, errors: Any = errors) -> jaxreplay.Buffer:
+def full_buffer(
+    capacity: int, sampler: Any, items: Any = items, errors: Any = errors
+) -> jaxreplay.Buffer:
     empty = jaxreplay.item_buffer(items(), capacity, sampler=sampler)
     return fill(lambda b, x: b.add(x, priority=errors(x)), empty, capacity, items)
 
@@ -102,7 +104,9 @@ class Reference:
 
     def flashbax_state(self, device: str | None) -> Any:
         buffer = self.flashbax_buffer(device and "gpu")  # the states are alike; this fills faster
-        return fill(buffer.add, buffer.init(jax.device_put(self.items())), self.capacity, self.items)
+        return fill(
+            buffer.add, buffer.init(jax.device_put(self.items())), self.capacity, self.items
+        )
 
     def flashbax(self, device: str | None, ordered: bool = False) -> Contender:
         return self._scanned(self.flashbax_step(device, ordered), self.flashbax_state(device))

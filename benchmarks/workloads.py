@@ -252,11 +252,15 @@ WORKLOADS = {
         for name, case in layer.CASES.items()
     },
     "goals": Workload(
-        "1,024 future goals", goals.field, [Target("ours", "numpy"), Target("ours from Python", "numpy")]
+        "1,024 future goals",
+        goals.field,
+        [Target("ours", "numpy"), Target("ours from Python", "numpy")],
     ),
     "dqn": Workload("DQN example, 2^20", _with_gymnax(_dqn), [Target("ours", "uniform", 0.85)]),
     "gate": Workload(
-        "DQN on 16 seeds, learning every tenth step", _with_gymnax(gate.field), [Target("ours", "flashbax")]
+        "DQN on 16 seeds, learning every tenth step",
+        _with_gymnax(gate.field),
+        [Target("ours", "flashbax")],
     ),
     "scaling": Workload(
         "Scaling",

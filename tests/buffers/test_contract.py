@@ -17,8 +17,6 @@ from tests.support.kinds import (
     ENVS,
     KINDS,
     MAIN_SAMPLERS,
-    SAMPLERS,
-    Items,
     Transitions,
     every,
     filled,

@@ -58,7 +58,7 @@ class Selector(struct.PyTreeNode):
         return self
 
     def draw(self, noise: Noise, population: Population, used: Array | None) -> tuple[Array, Array]:
-        """`noise.size` slots, and their ratios or one for all. Only the first `used` may be used."""
+        """`noise.size` slots, and their ratios or one for all. Only the first `used` count."""
         raise NotImplementedError
 
     def supply(self, population: Population, batch_size: int) -> Array:

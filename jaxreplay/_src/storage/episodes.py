@@ -7,8 +7,8 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.storage.ring import Kept
-from jaxreplay._src.xla.fusion import on_one_thread
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, sums_before, take
+from jaxreplay._src.xla.fusion import on_one_thread
 
 # The kinds of row in a transition buffer. The values are part of the checkpoint format.
 ORDINARY, TERMINAL, OBS_ONLY = 0, 1, 2

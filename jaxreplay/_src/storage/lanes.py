@@ -24,9 +24,8 @@ from jaxreplay._src.storage.layout import Ask, Layout, Placement
 from jaxreplay._src.storage.ring import Kept, Ring
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.storage.view import Rows, View
-from jaxreplay._src.xla.fusion import on_one_thread
 from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, take
-from jaxreplay._src.xla.fusion import computed_once
+from jaxreplay._src.xla.fusion import computed_once, on_one_thread
 from jaxreplay._src.xla.ordering import after
 
 

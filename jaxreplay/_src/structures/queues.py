@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxreplay._src.xla.fusion import on_one_thread
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, sums_before, take
+from jaxreplay._src.xla.fusion import on_one_thread
 
 
 class Queues(struct.PyTreeNode):

@@ -30,7 +30,7 @@ class Proportional(Sampler):
 
     Attributes:
         alpha: 0 is uniform, 1 is fully proportional. May be traced.
-        epsilon: Keeps an example with no error is_open.
+        epsilon: Keeps an example with no error drawable.
         new_priority: What an example added without a priority gets: the largest `"seen"` since
             the last `clear`, starting from 1, or the largest now `"stored"`, which forgets a
             spike once it is updated or evicted.

@@ -122,7 +122,9 @@ def test_seeds_may_be_split_over_an_explicit_mesh(mesh, sampler, kind):
         return jax.lax.scan(step, buffer, jax.random.split(key, 5))[1]
 
     sweep, keys = jax.jit(jax.vmap(run)), jax.random.split(KEY, 4)
-    assert_same(sweep(split(keys, mesh)), sweep(keys))
+    expected = sweep(keys)
+    with jax.set_mesh(mesh):  # or JAX could not vmap any scan that starts from new arrays
+        assert_same(sweep(split(keys, mesh)), expected)
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])

@@ -77,11 +77,11 @@ def test_strides_of_a_sharded_index_stay_in_their_shards():
 
 @pytest.mark.portable
 def test_repr_shows_the_size_the_bytes_and_the_device_and_says_when_donated():
-    buffer = jr.item_buffer(np.zeros(250, np.float32), 3000).add(np.zeros((77, 250)))
+    buffer = jr.item_buffer(np.zeros(256, np.float32), 3000).add(np.zeros((77, 256)))
     shown = repr(buffer)
-    assert "size=77" in shown and re.search(r"3,000,\d+ bytes", shown) and "cpu" in shown.lower()
+    assert "size=77" in shown and re.search(r"3,072,\d+ bytes", shown) and "cpu" in shown.lower()
     assert "donated" not in shown
-    jax.jit(jr.add, donate_argnums=0)(buffer, np.zeros(250))
+    jax.jit(jr.add, donate_argnums=0)(buffer, np.zeros(256))
     assert "donated" in repr(buffer)
 
 

@@ -13,6 +13,7 @@ from jaxreplay._src.buffers.routing import Router
 from jaxreplay._src.buffers.sharded import Shards
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.records import PyTree
+from jaxreplay._src.xla.compat import without_explicit_axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Members:
 
         def run(own: PyTree) -> Any:
             if self.shards is None:
-                return function(own, *shared)
+                return without_explicit_axes(function, own, *shared)
             return self.shards.run(function, own, *shared, axis=None, joined=False)
 
         for _ in range(len(self.axes) - (self.shards is not None)):

@@ -221,10 +221,18 @@ def test_a_nan_under_debug_nans_leaves_the_contents():
     assert ids(memory) == list(range(20))
 
 
+@pytest.fixture
+def handler():
+    """Python's own, since a shell's background job starts with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield signal.default_int_handler
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.parametrize("store", STORES[:2])
-def test_an_interrupt_at_any_line_loses_and_repeats_nothing(store):
+def test_an_interrupt_at_any_line_loses_and_repeats_nothing(store, handler):
     """Ctrl-C comes before the n-th line that the library runs, for every n."""
-    memory, state, handler = filled(0, store=store), jnp.float32(0), signal.getsignal(signal.SIGINT)
+    memory, state = filled(0, store=store), jnp.float32(0)
 
     def interrupt(frame, event, _):
         nonlocal lines

@@ -42,10 +42,11 @@ def _outranks(theirs: Iterable[Array], ours: Iterable[Array], on_tie: Array) -> 
 
 
 def _sorted(entries: Array) -> Array:
-    words, place = entries[:, :KEY_WORDS].T, iota(len(entries))
+    words, place = [entries[:, i] for i in range(KEY_WORDS)], iota(len(entries))
     if place.size > _FEW:
-        return take(entries, lax.sort((*~words, place), num_keys=KEY_WORDS)[-1])
-    ahead = _outranks(words[:, :, None], words[:, None], place[:, None] < place[None])
+        return take(entries, lax.sort((*(~x for x in words), place), num_keys=KEY_WORDS)[-1])
+    theirs, ours = [x[:, None] for x in words], [x[None] for x in words]
+    ahead = _outranks(theirs, ours, place[:, None] < place[None])
     return put(entries, count(ahead, 0), entries)
 
 

@@ -16,7 +16,13 @@ from jax import Array, lax
 
 from jaxreplay._src.structures.noise import Noise, point_in
 from jaxreplay._src.xla.arrays import put, take
-from jaxreplay._src.xla.fusion import by_platform, compiled_whole, computed_once, together
+from jaxreplay._src.xla.fusion import (
+    by_platform,
+    compiled_whole,
+    computed_once,
+    in_one_kernel,
+    together,
+)
 from jaxreplay._src.xla.tiles import LANES, at_largest, row_around, sums_before_in_row
 
 _WIDTH, _SHIFT = 16, 4  # siblings fill one cache line
@@ -111,6 +117,8 @@ class Tree(struct.PyTreeNode):
     def draw(self, noise: Noise, used: Array | None) -> tuple[Array, Array]:
         """Stratified slots in proportion to their leaves, and each one's share of the sum."""
         levels, total = self._whole()
+        total, *seed = in_one_kernel(total, *noise.seed)
+        noise = noise._replace(seed=tuple(seed))
         root = jnp.zeros(noise.size, jnp.int32), jnp.full(noise.size, total)
         state: State = (*root, *noise.strata(total, used))
         for stream, level in enumerate(reversed(levels)):

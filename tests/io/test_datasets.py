@@ -183,7 +183,7 @@ def minari_set(tmp_path, monkeypatch):
             EpisodeBuffer(
                 observations={"x": np.float64(observed(ids))},
                 actions=ids[:-1],
-                rewards=np.float64(ids[:-1]),
+                rewards=ids[:-1].astype(np.float64),
                 terminations=last & (end in ("terminated", "both")),
                 truncations=last & (end in ("truncated", "both")),
                 infos={"reached": ids},

@@ -16,6 +16,8 @@ _VERSION = jax.__version_info__
 
 # Whether the CPU compiler turns a small loop into one function, on one thread.
 COMPILES_LOOPS_WHOLE = _VERSION >= (0, 12)
+# Whether `jit`'s options can name a pass to skip.
+SKIPS_PASSES = _VERSION >= (0, 7, 2)
 
 
 def varying_axes(tree: Any) -> frozenset[Any]:

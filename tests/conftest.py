@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -30,6 +31,15 @@ if OLD_EMITTERS and "--xla_backend_optimization_level=0" in os.environ.get("XLA_
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each compiled kernel maps memory, and XLA crashes at Linux's limit of 65,530 maps."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(params=["cpu", "cuda", "tpu"])

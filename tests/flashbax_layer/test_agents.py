@@ -1,6 +1,7 @@
 """The layer as agents use it, and where it departs from flashbax on purpose."""
 
 import copy
+import functools
 import inspect
 import pickle
 import re
@@ -54,14 +55,12 @@ def learn(buffer, state, key):
     return state, (error / sample.probabilities).sum()
 
 
-def train(buffer, state, key, learn_first=False):
+def train(buffer, state, key, learn_first=False, gated=True):
     def step(state, key):
         new = jax.tree.map(lambda x: x + jax.random.randint(key, (), 0, 9), numbered((2, 3)))
         state = state if learn_first else buffer.add(state, new)
-        ready = buffer.can_sample(state)
-        state, loss = lax.cond(
-            ready, lambda: learn(buffer, state, key), lambda: (state, jnp.float32(0))
-        )
+        ready, learned = buffer.can_sample(state), lambda: learn(buffer, state, key)
+        state, loss = lax.cond(ready, learned, lambda: (state, 0.0)) if gated else learned()
         return buffer.add(state, new) if learn_first else state, (ready, loss)
 
     return lax.scan(step, state, jax.random.split(key, 5))
@@ -76,13 +75,13 @@ def chances(state):
     return state.buffer.get(state.buffer.index_of(np.arange(8))).probability.tolist()
 
 
-@pytest.mark.parametrize("learn_first", [False, True])
+@pytest.mark.parametrize("order", [(False, True), (True, True), (True, False)], ids=str)
 @pytest.mark.parametrize("name", bundles(16))
-def test_can_sample_stays_unbatched(name, learn_first):
+def test_can_sample_stays_unbatched(name, order):
     buffer = bundles(16)[name]
 
     def run(key):
-        state, (ready, _) = train(buffer, buffer.init(EXAMPLE), key, learn_first)
+        state, (ready, _) = train(buffer, buffer.init(EXAMPLE), key, *order)
         return ready, state.is_full
 
     assert jax.eval_shape(jax.vmap(run, out_axes=None), keys(3))[0].shape == (5,)
@@ -120,7 +119,9 @@ def test_a_replicated_state_under_pmap_and_vmap(name):
 def test_nothing_large_is_copied(name, learn_first):
     buffer = bundles(CAPACITY)[name]
     state = jax.eval_shape(buffer.init, EXAMPLE)
-    program = compiled(lambda s, k: train(buffer, s, k, learn_first), state, KEY, donate_argnums=0)
+    # An add cannot wait for a sample in an earlier `cond`: see "Add first" in the pitfalls.
+    run = functools.partial(train, buffer, learn_first=learn_first, gated=not learn_first)
+    program = compiled(run, state, KEY, donate_argnums=0)
     assert not large_copies(program, CAPACITY // 64)
 
 

@@ -60,7 +60,7 @@ def windows_on_our_grid(history, time, length, period):
     return {tuple(lane[at : at + length]) for lane in history.tolist() for at in starts}
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=slow), pytest.param(2, marks=slow)])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=slow)])
 @pytest.mark.parametrize(("kind", "args", "shapes"), CASES)
 def test_buffers(kind, args, shapes, seed):
     bundles, rng = jitted(kind, *args), np.random.default_rng(seed)

@@ -48,6 +48,9 @@ class Remembered(Wrapper):
             buffer.add(steps, pool=pool, mask=mask & self.goes_to(pool, steps), **options)
         return buffer
 
+    def pure(self, buffer):
+        return buffer.snapshot()
+
     def goes_to(self, pool, steps):
         return self.inner.goes_to(pool, steps)
 

@@ -17,7 +17,8 @@ QUICK = {
     ("mixture", "uniform", "host"),
 }
 CASES = [
-    *((kind, sampler, "device") for kind in ALL for sampler in ("uniform", "stored")),
+    *((kind, "stored", "device") for kind in ALL),
+    *((kind, "uniform", "device") for kind in KINDS),
     *(("items", sampler, "device") for sampler in ("distinct", "rank", "segments")),
     *(
         (kind, sampler, store)

@@ -51,6 +51,17 @@ def test_a_reservoir_holds_every_subset_equally_often(shape):
     assert_every_subset_is_equally_likely(items, 56)
 
 
+@pytest.mark.parametrize("capacity", [300, 5000])
+def test_empty_slots_fill_in_order_however_deep_the_tree(capacity):
+    buffer = jr.item_buffer(0, capacity, sampler=jr.Proportional(), evict="lowest_priority")
+    for first in 0, 10_000:
+        for part in np.split(first + np.arange(capacity), 10):
+            buffer = buffer.add(part)
+        held = buffer.get(buffer.index_of(np.arange(capacity))).data
+        assert held.tolist() == list(range(first, first + capacity))
+        buffer = buffer.clear()
+
+
 def test_a_cleared_reservoir_starts_afresh():
     def run(key):
         buffer = reservoir(2, key).add(np.arange(100, 150)).clear()

@@ -273,7 +273,7 @@ class Run:
         )
         before = jax.device_get(self.buffer.get(index))
         options = {"strategy": strategy, "terminal_fn": terminal, **returns}
-        batch = jax.device_get(relabel(self.buffer, before, self.key(), **options))
+        batch = jax.device_get(relabel(self.kind.pure(self.buffer), before, self.key(), **options))
         assert_close(batch.replace(data=None), before.replace(data=None))
         wanted = [row(before.data, i) for i in range(ROWS)]
         for i, x in self.live(ids):

@@ -69,6 +69,10 @@ class Kind:
     def add(self, buffer, steps, **options):
         return buffer.add(steps, **options)
 
+    def pure(self, buffer):
+        """What `make` made, as a pytree."""
+        return buffer
+
     def goes_to(self, pool, steps):
         """Which of `steps` that pool is given."""
         return True

@@ -127,6 +127,7 @@ def test_other_operations(kind, sampler, order):
         ("items", "stored", add_sample_update, ()),
         ("transitions", "distinct", with_clear, ()),
         ("transitions", "proportional", single_rows, ()),
+        ("transitions", "proportional", sample_update_add, ()),
         ("sequences", "uniform", with_write_back, ()),
         ("mixture", "proportional", sample_add_update, ()),
         ("mixture", "proportional", with_clear, (2,)),

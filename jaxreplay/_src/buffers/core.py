@@ -89,7 +89,7 @@ class Core(struct.PyTreeNode):
     def update_data(self, index: Index, values: dict[str, Array], mask: Array | None) -> Self:
         if index.slot.size == 0:
             return self
-        rows = self.layout.rows(self._open_slots(index).ravel()).reshape(*index.slot.shape, -1)
+        rows = self.rows(index)
         rows = last_of_each((rows if mask is None else only(align(mask, rows), rows)).ravel())
         data = self.table.spec.unflatten(values.get(x.path) for x in self.table.spec.leaves)
         return self.replace(table=self.table.write(rows, data))
@@ -126,6 +126,11 @@ class Core(struct.PyTreeNode):
 
     def _name(self, slots: Array, valid: Array) -> Index:
         return Index(jnp.where(valid, slots, -1), jnp.where(valid, self.layout.lap(slots), 0))
+
+    def rows(self, index: Index) -> Array:
+        """The rows that belong to each example, along a new last axis, or NOWHERE."""
+        rows = self.layout.rows(self._open_slots(index).ravel())
+        return rows.reshape(*index.slot.shape, math.prod(rows.shape[1:]))
 
     def index_of(self, index: Index) -> Index:
         return self._name(index.slot, self._is_open(index.slot))

@@ -49,9 +49,13 @@ def before_update(core: Core, index: Index) -> list[Read]:
 
 
 def carry_over(old: Core, updated: Core) -> None:
-    """After an update of priorities, the next write to the table still has to wait."""
+    """After an update of priorities, the next write to the table still has to wait.
+
+    It also waits for the update's own reads of the layout, which the count of rejections follows.
+    """
     if updated is not old:
         _record(updated).extend(x._replace(before_updates=False) for x in _record(old))
+        note(updated, Read(updated.selector.rejected, 0, before_updates=False))
 
 
 def sealed(batch: Batch) -> Batch:

@@ -20,7 +20,7 @@ from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.storage.layout import Ask
 from jaxreplay._src.xla.arrays import select
-from jaxreplay._src.xla.compat import without_explicit_axes
+from jaxreplay._src.xla.compat import is_tracing, without_explicit_axes
 
 Op = Callable[..., Any]  # a hashable function of a core and pytrees of arrays
 
@@ -55,7 +55,10 @@ class Router(struct.PyTreeNode):
         return self._write(op, None, args, axis, pool, reads.before_write)
 
     def write_at(self, op: Op, index: Index, *rows: PyTree) -> Self:
-        return self._write(op, index, rows, _last_axis(index), None, reads.before_write)
+        new = self._write(op, index, rows, _last_axis(index), None, reads.before_write)
+        if is_tracing():  # free unless another write follows
+            new._noted(new._read(Core.rows, index, (), _last_axis(index)), _last_axis(index))
+        return new
 
     def update_at(self, op: Op, index: Index, *rows: PyTree, drawn: Index) -> Self:
         """`write_at`, for an operation that leaves the table alone. `drawn` is the user's index."""

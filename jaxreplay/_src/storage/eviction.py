@@ -77,8 +77,7 @@ class LowestPriority(Eviction):
 
     @classmethod
     def empty(cls, capacity: int) -> Self:
-        claim, high = (jnp.zeros(capacity, jnp.uint32) for _ in range(2))
-        return cls(MinTree.of((claim, high, lax.iota(jnp.uint32, capacity))), capacity)
+        return cls(MinTree.blank(capacity), capacity)
 
     def choose(self, ring: Ring, kept: Kept, birth: Array, offered: Any) -> tuple[Self, Array]:
         claim, n = jnp.where(kept.flags, _claim(offered.priorities), 0), kept.flags.size
@@ -139,7 +138,12 @@ class Survivors(Layout):
         return Placement(new, Changes(only(slots < self.size, slots), slots, True), slots, items)
 
     def reprioritized(self, slots: Array, priorities: Any) -> Self:
-        return self.replace(eviction=self.eviction.reprioritized(slots, priorities(slots)))
+        read = priorities(slots)
+        if (eviction := self.eviction.reprioritized(slots, read)) is self.eviction:
+            return self
+        # Every later write waits for the head.
+        ring = self.ring.replace(head=after(self.ring.head, read))
+        return self.replace(ring=ring, eviction=eviction)
 
     def lap(self, slots: Array) -> Array:
         return take(self.birth, slots)[..., 1]

@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.xla.arrays import align, count, iota, sums_before, take
-from jaxreplay._src.xla.fusion import in_one_kernel
+from jaxreplay._src.xla.fusion import counters_in_one_kernel
 
 
 class Ring(struct.PyTreeNode):
@@ -59,7 +59,7 @@ class Ring(struct.PyTreeNode):
             self.laps + lax.div(end, length).astype(jnp.uint32),
         )
         # A GPU gives each scalar a kernel of its own.
-        head, held, laps = cursors if end.ndim else in_one_kernel(*cursors)
+        head, held, laps = cursors if end.ndim else counters_in_one_kernel(*cursors)
         return type(self)(head, held, laps, self.length)
 
     def clear(self, where: Array) -> Self:

@@ -2,6 +2,7 @@
 
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -41,6 +42,20 @@ class MinTree(struct.PyTreeNode):
             levels.append(tuple(jnp.pad(x, (0, spare), constant_values=_LARGEST) for x in keys))
             keys = _least(tuple(x.reshape(-1, _WIDTH) for x in levels[-1]))
         return cls((*levels, keys))
+
+    @classmethod
+    def blank(cls, size: int) -> Self:
+        """Three words a key, of which the first is 0 and the second the slot's number.
+
+        Each level is spelled out, and each word differs, or XLA would fold or copy them.
+        """
+        levels = []
+        like = jax.eval_shape(cls.of, (jax.ShapeDtypeStruct((size,), jnp.uint32),))
+        for depth, (level,) in enumerate(like.levels):
+            first = lax.iota(jnp.uint32, level.size) << _SHIFT * depth  # of a node's slots
+            words = jnp.uint32(0), first, _LARGEST
+            levels.append(tuple(jnp.where(first < size, x, _LARGEST) for x in words))
+        return cls(tuple(levels))
 
     def keys(self, slots: Array) -> Keys:
         return tuple(take(word, slots) for word in self.levels[0])

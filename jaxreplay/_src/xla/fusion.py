@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from jaxreplay._src.xla.compat import COMPILES_LOOPS_WHOLE, vary, varying_axes
 
@@ -42,6 +43,15 @@ def in_one_kernel(*arrays: Array) -> tuple[Array, ...]:
         for x, zero in zip(arrays, zeros, strict=True)
     )
     return lax.reduce(padded, zeros, lambda a, b: tuple(map(lax.add, a, b)), [rank])
+
+
+@custom_vmap
+def counters_in_one_kernel(*counters: Array) -> tuple[Array, ...]:
+    """`in_one_kernel`, except under `vmap`, where one batched counter would batch them all."""
+    return in_one_kernel(*counters)
+
+
+counters_in_one_kernel.def_vmap(lambda _, batched, *counters: (counters, tuple(batched)))
 
 
 @jax.jit

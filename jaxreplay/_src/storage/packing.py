@@ -78,9 +78,7 @@ class Block:
                 run = [x.astype(_FLOAT) for x in halves] if self.carrier == _FLOAT else [words]
             columns += run
         sizes = [math.prod(piece) for piece in self.pieces]
-        if spare := sum(sizes) - self.width:
-            columns.append(jnp.zeros((n, spare), self.carrier))
-        cut = _cut(side_by_side(columns), sizes)
+        cut = _cut(side_by_side(columns, spare=sum(sizes) - self.width), sizes)
         return [x.reshape(n, *piece) for x, piece in zip(cut, self.pieces, strict=True)]
 
     def unpack(self, pieces: Sequence[Array], n: int) -> dict[int, Array]:

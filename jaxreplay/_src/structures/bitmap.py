@@ -83,8 +83,9 @@ class Bitmap(struct.PyTreeNode):
 
     @classmethod
     def of(cls, flags: Array) -> Self:
-        bits = _rows(jnp.pad(flags, (0, 1)), WIDTH)
-        return cls._over(jnp.where(bits, _bit(iota(WIDTH))[None], 0).sum(1, dtype=jnp.uint32))
+        bits = _rows(flags, WIDTH).astype(jnp.uint32) << iota(WIDTH).astype(jnp.uint32)[None]
+        words = bits.sum(1, dtype=jnp.uint32)
+        return cls._over(jnp.pad(words, (0, flags.size // WIDTH + 1 - words.size)))
 
     @classmethod
     def first(cls, n: Array, size: int) -> Self:

@@ -19,7 +19,7 @@ from jaxreplay._src.structures.bitmap import Bitmap
 from jaxreplay._src.structures.search import search
 from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, put, take, zero_unless
 from jaxreplay._src.xla.compat import vary, varying_axes
-from jaxreplay._src.xla.fusion import by_platform, computed_once, once_if
+from jaxreplay._src.xla.fusion import by_platform, computed_once, fetch, once_if, together
 from jaxreplay._src.xla.ordering import after
 
 # An entry is three words of key, ranked in descending order, and then its slot.
@@ -45,6 +45,7 @@ def _sorted(entries: Array) -> Array:
     words, place = [entries[:, i] for i in range(KEY_WORDS)], iota(len(entries))
     if place.size > _FEW:
         return take(entries, lax.sort((*(~x for x in words), place), num_keys=KEY_WORDS)[-1])
+    words = list(together(*words))  # a CPU compares columns that lie in memory five times as fast
     theirs, ours = [x[:, None] for x in words], [x[None] for x in words]
     ahead = _outranks(theirs, ours, place[:, None] < place[None])
     return put(entries, count(ahead, 0), entries)
@@ -101,19 +102,22 @@ class RankIndex(struct.PyTreeNode):
     def num_slots(self) -> int:
         return self.entry_of.size
 
-    def _word(self, entry: Array, word: int) -> Array:
-        """One word of each entry. XLA fuses this with its consumer, but not a gather of rows."""
-        if entry.size == 1:  # `take` keeps a single read from causing a copy
-            return take(self.entries, entry)[..., word]
-        starts = jnp.stack([entry, jnp.full_like(entry, word)], -1)
-        numbers = lax.GatherDimensionNumbers((), (0, 1), (0, 1))
-        return by_platform(
-            tpu=lambda: take(self.entries, entry)[..., word],
-            default=lambda: lax.gather(self.entries, starts, numbers, (1, 1), mode="clip"),
-        )
+    def _words(self, entry: Array) -> list[Array]:
+        """The entries, word by word."""
+
+        def by_row() -> list[Array]:
+            return list(jnp.moveaxis(fetch(self.entries, entry), -1, 0))
+
+        def by_word() -> list[Array]:  # a GPU fuses these with their consumer
+            numbers = lax.GatherDimensionNumbers((), (0, 1), (0, 1))
+            starts = (jnp.stack([entry, jnp.full_like(entry, i)], -1) for i in range(KEY_WORDS + 1))
+            return [lax.gather(self.entries, x, numbers, (1, 1), mode="clip") for x in starts]
+
+        # `fetch` keeps a single read from causing a copy.
+        return by_row() if entry.size == 1 else by_platform(cuda=by_word, default=by_row)
 
     def keys(self, slots: Array) -> Array:
-        return computed_once(take(self.entries, take(self.entry_of, slots))[:, :KEY_WORDS])
+        return computed_once(fetch(self.entries, fetch(self.entry_of, slots))[:, :KEY_WORDS])
 
     def _kill(self, entry: Array) -> Self:
         in_base = entry < self.num_slots
@@ -124,7 +128,7 @@ class RankIndex(struct.PyTreeNode):
 
     def remove(self, slots: Array) -> Self:
         """Remove `slots`, each distinct and present, or NOWHERE."""
-        return self._kill(computed_once(only(slots != NOWHERE, take(self.entry_of, slots))))
+        return self._kill(computed_once(only(slots != NOWHERE, fetch(self.entry_of, slots))))
 
     def clear(self, where: Array) -> Self:
         base_alive, log_alive = once_if(
@@ -162,13 +166,13 @@ class RankIndex(struct.PyTreeNode):
         index = once_if(full, type(self)._merged, self)
 
         slots = entries[:, KEY_WORDS].astype(jnp.int32)
-        old = computed_once(take(index.entry_of, slots))
+        old = computed_once(fetch(index.entry_of, slots))
         used = index.log_used
         new = index.num_slots + used + iota(n)
         if present:
             slots = after(slots, old)
             entry_of = put(index.entry_of, slots, NOWHERE).at[slots].min(new, mode="drop")
-            alive = (slots != NOWHERE) & (take(entry_of, slots) == new)
+            alive = (slots != NOWHERE) & (fetch(entry_of, slots) == new)
             index = index._kill(only(alive, old))
         else:
             entry_of, alive = put(index.entry_of, slots, new), slots != NOWHERE
@@ -190,8 +194,7 @@ class RankIndex(struct.PyTreeNode):
 
         def outranks(place: Array) -> Array:
             entry = jnp.where(in_log, self.num_slots + take(self.log_order, place), place)
-            theirs = [self._word(entry, word) for word in range(KEY_WORDS)]
-            return _outranks(theirs, words, jnp.zeros_like(in_log))
+            return _outranks(self._words(entry)[:KEY_WORDS], words, jnp.zeros_like(in_log))
 
         sizes = jnp.where(in_log[:, 0], self.log_used, self.num_slots)
         gap, place = search(outranks, sizes, self.num_slots).reshape(2, -1)
@@ -226,7 +229,7 @@ class RankIndex(struct.PyTreeNode):
             self.num_slots + take(self.log_order, last),
             self.base_alive.select(ranks - live_log.rank(passed)),
         )
-        return computed_once(self._word(entry, KEY_WORDS).astype(jnp.int32))
+        return computed_once(self._words(entry)[KEY_WORDS].astype(jnp.int32))
 
     @jax.named_scope("rank_merge")  # lets profiles and tests tell it from the steady step
     def _merged(self) -> Self:

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxreplay._src.xla.arrays import ceil_div, count, iota
 from jaxreplay._src.xla.compat import vary, varying_axes
-from jaxreplay._src.xla.fusion import by_platform, once_if, together
+from jaxreplay._src.xla.fusion import by_platform, once_if
 
 _PROBES = 2**16  # a GPU makes so many in one kernel, in about the time of one
 _MOST_BITS = 8  # of an answer, settled by one kernel
@@ -26,16 +26,16 @@ def search(holds: Holds, sizes: Array, most: int) -> Array:
 
 
 def _by_halving(holds: Holds, sizes: Array, bits: int) -> Array:
-    def halve(_: Array | int, bounds: tuple[Array, ...]) -> tuple[Array, ...]:
-        low, high = bounds
-        middle = low + ((high - low) >> 1)
-        passes = holds(middle[:, None])[:, 0] & (low < high)
-        return together(jnp.where(passes, middle + 1, low), jnp.where(passes, high, middle))
+    def halve(turn: Array, found: Array) -> Array:
+        half = ((sizes >> turn) + 1) >> 1  # of the answers that are still possible
+        passes = holds((found + half - 1)[:, None])[:, 0]
+        return jnp.where(passes, found + half, found)
 
-    low = jnp.zeros_like(sizes)
-    needed = holds(low[:, None])[:, 0] & (sizes > 0)  # not by new examples, which outrank all
-    bounds: tuple[Array, ...] = vary((low, sizes), varying_axes((needed, sizes)))
-    return once_if(needed.any(), functools.partial(lax.fori_loop, 0, bits, halve), bounds)[0]
+    found = jnp.zeros_like(sizes)
+    # New examples outrank all others, and need no search.
+    needed = holds(found[:, None])[:, 0] & (sizes > 0)
+    halvings = functools.partial(lax.fori_loop, jnp.int32(0), jnp.int32(bits), halve)
+    return once_if(needed.any(), halvings, vary(found, varying_axes((needed, sizes))))
 
 
 def _in_stages(holds: Holds, sizes: Array, bits: int) -> Array:

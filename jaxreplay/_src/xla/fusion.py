@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxreplay._src.xla.arrays import take
 from jaxreplay._src.xla.compat import COMPILES_LOOPS_WHOLE, vary, varying_axes
 
 T = TypeVar("T")
@@ -87,6 +88,11 @@ def on_one_thread(value: Array) -> Array:
     return by_platform(value, cpu=through_an_update, default=lambda same: same)
 
 
+def fetch(array: Array, index: Array) -> Array:
+    """`take`, for a few places in a large array."""
+    return on_one_thread(take(array, index))
+
+
 def compiled_whole(step: Callable[[T], T], state: T) -> T:
     """`step(state)`. On a CPU it is a loop of one turn, which XLA compiles as one function.
 
@@ -100,14 +106,27 @@ def compiled_whole(step: Callable[[T], T], state: T) -> T:
     )
 
 
-def side_by_side(columns: list[Array]) -> Array:
-    """Concatenate along axis 1, bit for bit.
+def side_by_side(columns: list[Array], spare: int = 0) -> Array:
+    """Concatenate along axis 1, bit for bit, and add `spare` zeros.
 
     A TPU concatenates by padding and taking maxima, which would change a float's NaN payload.
     """
+    if spare:
+        # XLA turns one array and one block of zeros into a pad, which is slow on a CPU.
+        return by_platform(
+            columns,
+            cpu=lambda x: computed_once(
+                jnp.concatenate([*x, _zeros(x[0], 1), _zeros(x[0], spare - 1)], 1)
+            ),
+            default=lambda x: side_by_side([*x, _zeros(x[0], spare)]),
+        )
     if len(columns) == 1 or columns[0].dtype != np.float32:
         return jnp.concatenate(columns, 1)
     return by_platform(columns, tpu=_by_bits, default=lambda x: jnp.concatenate(x, 1))
+
+
+def _zeros(like: Array, width: int) -> Array:
+    return jnp.zeros((len(like), width), like.dtype)
 
 
 @jax.custom_jvp

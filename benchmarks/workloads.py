@@ -158,7 +158,7 @@ _BOTH = [Target("ours", "flashbax"), Target("ours", "cpprb")]
 _ADD_AND_SAMPLE = [Target(f"ours {op}", f"flashbax {op}") for op in ("add", "sample")]
 WORKLOADS = {
     "reference": Workload(
-        "Reference step, proportional, 2^20 slots",
+        "Proportional",
         _reference,
         [
             Target("ours", "flashbax", 20),
@@ -169,14 +169,14 @@ WORKLOADS = {
         ],
     ),
     "small": Workload(
-        "The same at 2^14",
+        "Proportional, 2^14 slots",
         lambda: _proportional(Reference(2**14)),
         [Target("ours", "flashbax", 1.5), Target("ours", "cpprb", None)],
     ),
-    "huge": Workload("The same at 2^24", _huge, [Target("ours", "ours at 2^20", 1 / 2)]),
+    "huge": Workload("Proportional, 2^24 slots", _huge, [Target("ours", "ours at 2^20", 1 / 2)]),
     **{
         evict: Workload(
-            f"The same at 2^20, with evict={evict!r}",
+            f"Proportional, evict={evict!r}",
             functools.partial(data.evicting, evict),
             [Target("ours", "ours at 2^14", 1 / 2)],
         )
@@ -184,17 +184,17 @@ WORKLOADS = {
     },
     **{
         f"uniform{power}": Workload(
-            f"Uniform, 2^{power}",
+            "Uniform" if power == 20 else f"Uniform, 2^{power} slots",
             functools.partial(_uniform, 2**power),
             [Target("ours", "flashbax", 1.4), Target("ours", "floor", 1 / 1.15)],
         )
         for power in (14, 20)
     },
-    "team": Workload("Uniform, 2^20, 32 leaves", _team, [Target("ours", "flashbax", 2.5)]),
+    "team": Workload("Uniform, 32 leaves", _team, [Target("ours", "flashbax", 2.5)]),
     "transitions": Workload("Uniform transitions", uniform.transitions, _ADD_AND_SAMPLE),
     "windows": Workload("Uniform windows of 16", uniform.windows, _ADD_AND_SAMPLE),
     "rank": Workload(
-        "Rank-based, 2^20",
+        "Rank-based",
         _rank,
         [
             Target("ours", "our proportional", 1 / 5),
@@ -203,21 +203,25 @@ WORKLOADS = {
             Target("ours", "sorting", 200),
         ],
     ),
-    "paper": Workload("Add 4, batch 32", lambda: _proportional(Reference(2**20, 4, 32)), _BOTH),
+    "paper": Workload(
+        "Proportional, add 4, batch 32", lambda: _proportional(Reference(2**20, 4, 32)), _BOTH
+    ),
     "large": Workload(
-        "Add 4,096, batch 8,192",
+        "Proportional, add 4,096, batch 8,192",
         lambda: _proportional(Reference(2**20, 4096, 8192, steps=10)),
         _BOTH,
     ),
-    "vmap": Workload("vmap over 32 buffers of 2^17", _vmapped, [Target("ours", "flashbax", 5)]),
-    "python": Workload("Python loop, NumPy input", _python, _BOTH),
+    "vmap": Workload(
+        "Proportional, vmap over 32 buffers of 2^17", _vmapped, [Target("ours", "flashbax", 5)]
+    ),
+    "python": Workload("Three jitted calls from Python", _python, _BOTH),
     "loop": Workload(
-        "ReplayMemory: a whole loop, prioritized",
+        "ReplayMemory, proportional loop",
         loops.prioritized,
         [Target("train", "cpprb", 2), Target("sample", "cpprb", 1.5)],
     ),
     "loop_uniform": Workload(
-        "ReplayMemory: a whole loop, uniform",
+        "ReplayMemory, uniform loop",
         loops.uniform,
         [
             Target(ours, *peer)
@@ -226,18 +230,18 @@ WORKLOADS = {
         ],
     ),
     "loop_add": Workload(
-        "ReplayMemory: add one step",
+        "ReplayMemory, one add",
         loops.adds,
         [Target(f"ours {name}", f"cpprb {name}") for name in ("uniform", "prioritized")],
     ),
     "loop_atari": Workload(
-        'ReplayMemory: Atari frames, store="host"', loops.atari, [Target("ours", "cpprb")]
+        'ReplayMemory, Atari frames, store="host"', loops.atari, [Target("ours", "cpprb")]
     ),
-    "published": Workload("32x32x3 images", images.published, _ADD_AND_SAMPLE),
+    "published": Workload("32x32x3 images, from Python", images.published, _ADD_AND_SAMPLE),
     "atari": Workload("Atari transitions", _atari, _BOTH),
     **{
         f"sequences{time}": Workload(
-            f"Sequences, adds of {time}",
+            f"Proportional windows, adds of {time}",
             functools.partial(_sequences, time),
             [Target(f"ours {op}", f"flashbax {op}") for op in ("add", "step")],
         )
@@ -256,7 +260,7 @@ WORKLOADS = {
         goals.field,
         [Target("ours", "numpy"), Target("ours from Python", "numpy")],
     ),
-    "dqn": Workload("DQN example, 2^20", _with_gymnax(_dqn), [Target("ours", "uniform", 0.85)]),
+    "dqn": Workload("DQN example", _with_gymnax(_dqn), [Target("ours", "uniform", 0.85)]),
     "gate": Workload(
         "DQN on 16 seeds, learning every tenth step",
         _with_gymnax(gate.field),

@@ -102,19 +102,16 @@ class RankIndex(struct.PyTreeNode):
     def num_slots(self) -> int:
         return self.entry_of.size
 
-    def _words(self, entry: Array) -> list[Array]:
-        """The entries, word by word."""
-
-        def by_row() -> list[Array]:
-            return list(jnp.moveaxis(fetch(self.entries, entry), -1, 0))
-
-        def by_word() -> list[Array]:  # a GPU fuses these with their consumer
-            numbers = lax.GatherDimensionNumbers((), (0, 1), (0, 1))
-            starts = (jnp.stack([entry, jnp.full_like(entry, i)], -1) for i in range(KEY_WORDS + 1))
-            return [lax.gather(self.entries, x, numbers, (1, 1), mode="clip") for x in starts]
-
-        # `fetch` keeps a single read from causing a copy.
-        return by_row() if entry.size == 1 else by_platform(cuda=by_word, default=by_row)
+    def _word(self, entry: Array, word: int) -> Array:
+        """One word of each entry. XLA fuses this with its consumer, but not a gather of rows."""
+        if entry.size == 1:  # `take` keeps a single read from causing a copy
+            return take(self.entries, entry)[..., word]
+        starts = jnp.stack([entry, jnp.full_like(entry, word)], -1)
+        numbers = lax.GatherDimensionNumbers((), (0, 1), (0, 1))
+        return by_platform(
+            tpu=lambda: take(self.entries, entry)[..., word],
+            default=lambda: lax.gather(self.entries, starts, numbers, (1, 1), mode="clip"),
+        )
 
     def keys(self, slots: Array) -> Array:
         return computed_once(fetch(self.entries, fetch(self.entry_of, slots))[:, :KEY_WORDS])
@@ -194,7 +191,8 @@ class RankIndex(struct.PyTreeNode):
 
         def outranks(place: Array) -> Array:
             entry = jnp.where(in_log, self.num_slots + take(self.log_order, place), place)
-            return _outranks(self._words(entry)[:KEY_WORDS], words, jnp.zeros_like(in_log))
+            theirs = [self._word(entry, word) for word in range(KEY_WORDS)]
+            return _outranks(theirs, words, jnp.zeros_like(in_log))
 
         sizes = jnp.where(in_log[:, 0], self.log_used, self.num_slots)
         gap, place = search(outranks, sizes, self.num_slots).reshape(2, -1)
@@ -229,7 +227,7 @@ class RankIndex(struct.PyTreeNode):
             self.num_slots + take(self.log_order, last),
             self.base_alive.select(ranks - live_log.rank(passed)),
         )
-        return computed_once(self._words(entry)[KEY_WORDS].astype(jnp.int32))
+        return computed_once(self._word(entry, KEY_WORDS).astype(jnp.int32))
 
     @jax.named_scope("rank_merge")  # lets profiles and tests tell it from the steady step
     def _merged(self) -> Self:

@@ -101,9 +101,14 @@ def run_holding(lengths: Array, n: Array) -> tuple[Array, Array]:
     if lengths.size == 1:
         return jnp.zeros_like(n), n
     starts = sums_before(lengths)
-    method = "compare_all" if lengths.size <= 8 * _SHORT else "scan_unrolled"
-    run = jnp.searchsorted(starts[1:], n, side="right", method=method).astype(jnp.int32)
-    return run, n - take(starts, run)
+    if lengths.size > 8 * _SHORT:
+        run = jnp.searchsorted(starts[1:], n, "right", method="scan_unrolled").astype(jnp.int32)
+        return run, n - take(starts, run)
+    # A CPU keeps a reduction with two results in one loop, and would write all pairs out for one.
+    passed, zero = starts[None, 1:] <= n[:, None], np.int32(0)
+    terms = passed.astype(jnp.int32), jnp.where(passed, lengths[None, :-1], zero)
+    run, start = lax.reduce(terms, (zero, zero), lambda a, b: tuple(map(lax.add, a, b)), [1])
+    return run, n - start
 
 
 def running_products(x: Array, axis: int) -> Array:

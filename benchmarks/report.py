@@ -1,4 +1,7 @@
-"""The table and chart of docs/performance.md: python -m benchmarks.report CHART.png RUN.json ..."""
+"""The tables and chart of docs/performance.md: python -m benchmarks.report CHART.png RUN.json ...
+
+Runs with the same setting share a column.
+"""
 
 import json
 import re
@@ -8,74 +11,86 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-Run = dict[str, Any]
+Row = tuple[str, str]  # what is timed, and the peer
+Column = dict[Row, dict[str, Any]]
 
 
-def rows(run: Run) -> dict[tuple[str, str], dict[str, Any]]:
-    """Comparisons by workload and by what is compared."""
-    found = {}
-    for workload in run["workloads"].values():
-        for c in workload["comparisons"]:
-            peer = c["peer"] + ("" if c["figure"] == "microseconds" else ", compile time")
-            found[workload["title"], peer] = c
-    return found
+def _name(setting: str) -> str:
+    device, jax = setting.split(",")[0], re.findall(r"jax ([\d.]+)", setting)[0]
+    return f"JAX {jax}" if device == "cpu" else f"{device}, JAX {jax}"
 
 
-def name(run: Run) -> str:
-    device, jax = run["setting"].split(",")[0], re.findall(r"jax ([\d.]+)", run["setting"])[0]
-    return f"{'CPU' if device == 'cpu' else device.split()[1]}, JAX {jax}"
+def read(files: list[str]) -> dict[str, Column]:
+    columns: dict[str, Column] = {}
+    for file in files:
+        run = json.loads(Path(file).read_text())
+        for workload in run["workloads"].values():
+            for c in workload["comparisons"]:
+                if c["figure"] == "microseconds":
+                    part = c["ours"].removeprefix("ours").strip()
+                    title = f"{workload['title']}: {part}" if part else workload["title"]
+                    peer = c["peer"].removesuffix(f" {part}")
+                    columns.setdefault(_name(run["setting"]), {})[title, peer] = c
+    return columns
 
 
-def cell(c: dict[str, Any] | None) -> str:
-    if c is None:
-        return "not run"
-    ratio = f"{c['ratio']:.3g}" if c["ratio"] < 1000 else f"{c['ratio']:,.0f}"
-    if c["times"] is not None and c["ratio"] < c["times"]:
-        ratio = f"**{ratio}, missed**"
-    if c["figure"] != "microseconds":
-        return f"{ratio}<br>{c['our']:.1f} vs {c['their']:.1f} s"
-    return f"{ratio} ({c['low']:.3g} to {c['high']:.3g})<br>{c['our']:,.0f} vs {c['their']:,.0f} µs"
+def _rounded(x: float) -> str:
+    return f"{x:.2f}" if x < 1 else f"{x:.1f}" if x < 10 else f"{x:,.0f}"
 
 
-def table(runs: list[Run]) -> str:
-    lines = [["Workload", "Against", "Target", *map(name, runs)], ["---"] * (3 + len(runs))]
-    previous = None
-    for (title, peer), c in rows(runs[0]).items():
-        target = "" if c["times"] is None else f"{c['times']:.3g}"
-        cells = [cell(rows(run).get((title, peer))) for run in runs]
-        lines.append([title if title != previous else "", peer, target, *cells])
-        previous = title
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def _markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(x)} |" for x in (header, ["---"] * len(header), *rows))
 
 
-def chart(runs: list[Run], path: str) -> None:
-    keys = [key for key in rows(runs[0]) if key[1].startswith("flashbax")]
-    figure, ax = plt.subplots(figsize=(8.5, 6), layout="constrained")
-    for i, run in enumerate(runs):
-        found = [(y, rows(run)[key]) for y, key in enumerate(keys) if key in rows(run)]
+def against_flashbax(columns: dict[str, Column]) -> str:
+    """Our time is that of the first column."""
+    rows = [
+        [row[0], _rounded(c["our"])]
+        + [_rounded(x[row]["ratio"]) if row in x else "" for x in columns.values()]
+        for row, c in next(iter(columns.values())).items()
+        if row[1] == "flashbax"
+    ]
+    return _markdown(["Workload", "Our µs", *columns], rows)
+
+
+def against_others(column: Column) -> str:
+    peers = {"cpprb": ("cpprb",), "NumPy": ("numpy", "a NumPy ring")}
+    rows: dict[str, list[str]] = {}
+    for (title, peer), c in column.items():
+        for i, names in enumerate(peers.values(), 2):
+            if peer in names:
+                rows.setdefault(title, [title, _rounded(c["our"]), "", ""])[i] = _rounded(
+                    c["ratio"]
+                )
+    return _markdown(["Workload", "Our µs", *peers], list(rows.values()))
+
+
+def chart(columns: dict[str, Column], path: str) -> None:
+    rows = [row for row in next(iter(columns.values())) if row[1] == "flashbax"]
+    figure, ax = plt.subplots(figsize=(8.5, 1 + len(rows) / 4), layout="constrained")
+    for i, (name, column) in enumerate(columns.items()):
+        found = [(y, column[row]) for y, row in enumerate(rows) if row in column]
         ax.errorbar(
             [c["ratio"] for _, c in found],
-            [y + 0.2 * (i - (len(runs) - 1) / 2) for y, _ in found],
+            [y + 0.22 * (i - (len(columns) - 1) / 2) for y, _ in found],
             xerr=[[abs(c[end] - c["ratio"]) for _, c in found] for end in ("low", "high")],
             fmt="os^"[i % 3],
             markersize=4,
-            label=name(run),
+            linewidth=1,
+            label=name,
         )
     ax.axvline(1, color="black", linewidth=1)
-    labels = [
-        title + peer.removeprefix("flashbax").replace(" ", ": ", 1).lstrip(",")
-        for title, peer in keys
-    ]
-    ax.set_yticks(range(len(keys)), labels)
+    ax.set_yticks(range(len(rows)), [title for title, _ in rows])
     ax.set(xscale="log", xlabel="times as fast as flashbax (left of the line: slower)")
+    ax.set_xticks([0.5, 1, 2, 5, 10, 20, 50], minor=False)
     ax.xaxis.set_major_formatter("{x:g}")
-    ax.invert_yaxis()
+    ax.set_ylim(len(rows) - 0.5, -0.5)
     ax.grid(alpha=0.3)
-    figure.legend(loc="outside upper right", ncols=len(runs))
+    figure.legend(loc="outside upper right", ncols=len(columns))
     plt.savefig(path, dpi=90)
 
 
 if __name__ == "__main__":
-    runs = [json.loads(Path(file).read_text()) for file in sys.argv[2:]]
-    chart(runs, sys.argv[1])
-    print(table(runs))
+    found = read(sys.argv[2:])
+    chart(found, sys.argv[1])
+    print(against_flashbax(found), against_others(next(iter(found.values()))), sep="\n\n")

@@ -53,3 +53,12 @@ def test_frequencies_in_a_deep_tree(sampler, platform):
     assert_close(batches.probability[drawn < 40], wanted[drawn[drawn < 40]])
     for rows in drawn.T[::33]:
         assert_frequencies(rows, wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.uint32])
+def test_a_large_table_gives_the_rows_asked_for(dtype, platform):
+    """Only such a table is prefetched from. Zeros and others take both sides of its flag."""
+    size, rng = 2**16, np.random.default_rng(0)
+    items = (rng.integers(2, size=(size, 1)) * rng.integers(99, size=(size, 24))).astype(dtype)
+    buffer, slots = jr.item_buffer(items[0], size).add(items), rng.integers(size, size=64)
+    np.testing.assert_array_equal(buffer.get(buffer.index_of(slots)).data, items[slots])

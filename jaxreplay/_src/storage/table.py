@@ -11,8 +11,8 @@ from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage import bits
 from jaxreplay._src.storage.packing import Block, plan
-from jaxreplay._src.xla.arrays import is_narrow_float, put_distinct, take
-from jaxreplay._src.xla.fusion import listed, on_one_thread
+from jaxreplay._src.xla.arrays import is_narrow_float, put_distinct
+from jaxreplay._src.xla.fusion import fetch, listed, prefetched
 from jaxreplay._src.xla.gradients import guarded, witnessed
 
 
@@ -44,8 +44,7 @@ class Table(struct.PyTreeNode):
         return cls(arrays, jnp.zeros((), jnp.float32) if narrow else None, blocks, spec, rows)
 
     def _unpacked(self, block: Block, pieces: tuple[Array, ...], rows: Array) -> dict[int, Array]:
-        rows = listed(rows)
-        return block.unpack([on_one_thread(take(piece, rows)) for piece in pieces], rows.size)
+        return block.unpack([fetch(x, listed(prefetched(x, rows))) for x in pieces], rows.size)
 
     def read(self, rows: Array) -> PyTree:
         """The data in `rows`, of any shape. XLA drops the blocks that the caller does not use."""

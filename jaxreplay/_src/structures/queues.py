@@ -7,7 +7,7 @@ from flax import struct
 from jax import Array
 
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, sums_before, take
-from jaxreplay._src.xla.fusion import on_one_thread
+from jaxreplay._src.xla.fusion import take_few
 
 
 class Queues(struct.PyTreeNode):
@@ -38,4 +38,4 @@ class Queues(struct.PyTreeNode):
         """The `n`-th oldest of a lane's `counts` newest."""
         first = self._wrap(self.head - counts + self._length)
         places = lane * self._length + self._wrap(take(first, lane) + n)
-        return on_one_thread(take(self.entries, places))
+        return take_few(self.entries, places)

@@ -17,9 +17,19 @@ from jax import Array, lax
 
 from jaxreplay._src.structures.bitmap import Bitmap
 from jaxreplay._src.structures.search import search
-from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, put, take, zero_unless
+from jaxreplay._src.xla.arrays import (
+    NOWHERE,
+    ceil_div,
+    count,
+    iota,
+    only,
+    put,
+    take,
+    take_elements,
+    zero_unless,
+)
 from jaxreplay._src.xla.compat import vary, varying_axes
-from jaxreplay._src.xla.fusion import by_platform, computed_once, fetch, once_if, together
+from jaxreplay._src.xla.fusion import by_platform, computed_once, once_if, take_few, together
 from jaxreplay._src.xla.ordering import after
 
 # An entry is three words of key, ranked in descending order, and then its slot.
@@ -107,14 +117,13 @@ class RankIndex(struct.PyTreeNode):
         if entry.size == 1:  # `take` keeps a single read from causing a copy
             return take(self.entries, entry)[..., word]
         starts = jnp.stack([entry, jnp.full_like(entry, word)], -1)
-        numbers = lax.GatherDimensionNumbers((), (0, 1), (0, 1))
         return by_platform(
             tpu=lambda: take(self.entries, entry)[..., word],
-            default=lambda: lax.gather(self.entries, starts, numbers, (1, 1), mode="clip"),
+            default=lambda: take_elements(self.entries, starts),
         )
 
     def keys(self, slots: Array) -> Array:
-        return computed_once(fetch(self.entries, fetch(self.entry_of, slots))[:, :KEY_WORDS])
+        return computed_once(take_few(self.entries, take_few(self.entry_of, slots))[:, :KEY_WORDS])
 
     def _kill(self, entry: Array) -> Self:
         in_base = entry < self.num_slots
@@ -125,7 +134,7 @@ class RankIndex(struct.PyTreeNode):
 
     def remove(self, slots: Array) -> Self:
         """Remove `slots`, each distinct and present, or NOWHERE."""
-        return self._kill(computed_once(only(slots != NOWHERE, fetch(self.entry_of, slots))))
+        return self._kill(computed_once(only(slots != NOWHERE, take_few(self.entry_of, slots))))
 
     def clear(self, where: Array) -> Self:
         base_alive, log_alive = once_if(
@@ -163,13 +172,13 @@ class RankIndex(struct.PyTreeNode):
         index = once_if(full, type(self)._merged, self)
 
         slots = entries[:, KEY_WORDS].astype(jnp.int32)
-        old = computed_once(fetch(index.entry_of, slots))
+        old = computed_once(take_few(index.entry_of, slots))
         used = index.log_used
         new = index.num_slots + used + iota(n)
         if present:
             slots = after(slots, old)
             entry_of = put(index.entry_of, slots, NOWHERE).at[slots].min(new, mode="drop")
-            alive = (slots != NOWHERE) & (fetch(entry_of, slots) == new)
+            alive = (slots != NOWHERE) & (take_few(entry_of, slots) == new)
             index = index._kill(only(alive, old))
         else:
             entry_of, alive = put(index.entry_of, slots, new), slots != NOWHERE

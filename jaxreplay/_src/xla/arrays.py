@@ -38,6 +38,12 @@ def take(array: Array, index: Array) -> Array:
     return lax.gather(array, starts, numbers, (1, *array.shape[1:]), mode="clip")
 
 
+def take_elements(matrix: Array, places: Array) -> Array:
+    """The elements at `places`, whose last axis holds a row and a column. Both are clipped."""
+    numbers = lax.GatherDimensionNumbers((), (0, 1), (0, 1))
+    return lax.gather(matrix, places, numbers, (1, 1), mode="clip")
+
+
 def put(
     array: Array, index: Array, values: Any, how: Callable[..., Array] = lax.scatter, **hints: bool
 ) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxreplay._src.xla.arrays import take
+from jaxreplay._src.xla.arrays import take, take_elements
 from jaxreplay._src.xla.compat import COMPILES_LOOPS_WHOLE, vary, varying_axes
 
 T = TypeVar("T")
@@ -87,8 +87,7 @@ def prefetched(array: Array, index: Array) -> Array:
     def touching(array: Array, index: Array) -> Array:
         columns = np.array(sorted({*range(0, width, line), width - 1}), np.int32)
         starts = listed(jnp.stack(jnp.broadcast_arrays(index[:, None], columns[None]), -1))
-        numbers = lax.GatherDimensionNumbers((), (0, 1), (0, 1))
-        seen = on_one_thread(lax.gather(array, starts, numbers, (1, 1), mode="clip"))
+        seen = on_one_thread(take_elements(array, starts))
         flag = (seen != jnp.zeros((), seen.dtype)).any(1).astype(jnp.int32)
         return index + lax.div(flag, flag + 1)  # zero, which XLA cannot know
 
@@ -99,7 +98,8 @@ def on_one_thread(value: Array) -> Array:
     """`value`, unchanged. If it is small, a CPU computes it in one kernel on the calling thread.
 
     XLA splits any kernel that reads from a large array between threads, however little it reads,
-    and the hand-over costs more than the work. It never splits an update of a slice.
+    and the hand-over costs more than the work. It does not split a kernel that ends in an update
+    of a slice.
     """
     if not 1 < value.size <= _LITTLE or not value.ndim:
         return value
@@ -112,7 +112,7 @@ def on_one_thread(value: Array) -> Array:
     return by_platform(value, cpu=through_an_update, default=lambda same: same)
 
 
-def fetch(array: Array, index: Array) -> Array:
+def take_few(array: Array, index: Array) -> Array:
     """`take`, for a few places in a large array."""
     return on_one_thread(take(array, index))
 

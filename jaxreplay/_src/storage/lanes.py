@@ -50,7 +50,8 @@ class Lanes(Layout):
     @property
     def population(self) -> Population:
         stride = self.view.reach.stride
-        first = ceil_div(self.ring.tail, stride) % (self.ring.length // stride)
+        tail = self.ring.tail
+        first = lax.div(self.ring.wrap(tail + self._to_start(tail)), jnp.int32(stride))
         return Population(self.size, self.num_open, first, self.view.reach.gaps)
 
     def row(self, env: Array, at: Array) -> Array:
@@ -92,14 +93,13 @@ class Lanes(Layout):
             jnp.minimum(take(self.episodes.elapsed, env), future) if self.view.reach.cut else future
         )
 
-    def _is_open(self, env: Array, at: Array) -> Array:
-        ring = self.ring.of(env)
-        age = ring.age(at)
-        whole = (age >= self._waiting(env)) & (age + self.past(env, at) < ring.held)
+    def _is_open(self, env: Array, at: Array, age: Array) -> Array:
+        held = take(self.ring.held, env)
+        whole = (age >= self._waiting(env)) & (age + self.past(env, at) < held)
         return whole & self.view.usable(self, env, at)
 
     def is_open(self, slots: Array) -> Array:
-        return self._is_open(*self.locate(slots))
+        return self._is_open(*self.locate(slots), self.age(slots))
 
     def lap(self, slots: Array) -> Array:
         env, at = self.locate(slots)
@@ -159,28 +159,38 @@ class Lanes(Layout):
     def _envs(self) -> Any:
         return np.arange(self.ring.head.size, dtype=np.int32)[None]
 
-    def _starts(self, first: Array, span: int) -> Array:
-        """The distinct positions that start a slot among `span` from `first`, and maybe more."""
+    def _to_start(self, at: Array) -> Array | int:
+        """How far it is to the next slot's start."""
         stride = self.view.reach.stride
+        return lax.rem(self.ring.length - at, jnp.int32(stride)) if stride > 1 else 0
+
+    def _starts(self, back: Array | int, span: int) -> tuple[Array, Array]:
+        """The positions that start a slot among `span` from `back` before the head, and maybe more.
+
+        Also their ages, which are negative past the head.
+        """
+        stride, head = self.view.reach.stride, self.ring.head[None]
         n = ceil_div(min(span, self.ring.length), stride)
-        return self.ring.wrap(ceil_div(first, stride)[None] * stride + iota(n)[:, None] * stride)
+        back -= self._to_start(self.ring.wrap(head - back)) + iota(n)[:, None] * stride
+        return self.ring.wrap(head - back), back - 1
 
     def _slots(self, flags: Array, at: Array) -> Array:
-        return only(flags, self.row(self._envs, at) // self.view.reach.stride).ravel()
+        rows = self._envs * self.ring.length + at
+        return only(flags, lax.div(rows, jnp.int32(self.view.reach.stride))).ravel()
 
     def _closed_by(self, total: Array, time: int) -> Array:
         """The open slots that lose a row when each lane takes `total` more, at most `time`."""
-        env, at = self._envs, self._starts(self.ring.tail, time + self.view.reach.past)
-        loses = self.ring.of(env).age(at) + self.past(env, at) + total >= self.ring.length
-        return computed_once(self._slots(self._is_open(env, at) & loses, at))
+        env, (at, age) = self._envs, self._starts(self.ring.held[None], time + self.view.reach.past)
+        loses = age + self.past(env, at) + total >= self.ring.length
+        return computed_once(self._slots(self._is_open(env, at, age) & loses, at))
 
     def _open(self, recent: Array | int, time: int, written: Array) -> tuple[Self, Changes]:
         """Open what is drawable among the `recent` newest rows, after a write of `time` rows."""
         env, reach = self._envs, self.view.reach
         oldest = min(time + reach.future, self.ring.length)
         ready = oldest if reach.cut else oldest - reach.future
-        at = self._starts(self.ring.wrap(self.ring.head - oldest), ready)
-        opens = self._is_open(env, at) & (self.ring.of(env).age(at) < recent)
+        at, age = self._starts(oldest, ready)
+        opens = self._is_open(env, at, age) & (age < recent)
 
         later = iota((len(at) - 1) * reach.stride + reach.span)[:, None]
         covered, depth = lax.rem(at[:1] + later, jnp.int32(self.ring.length)), None
@@ -192,7 +202,7 @@ class Lanes(Layout):
 
     def clear(self, where: Array) -> Self:
         # Episodes run on. The head skips to a slot's start, so that the next step begins one.
-        ring = self.ring.advance(jnp.where(where, -self.ring.head % self.view.reach.stride, 0))
+        ring = self.ring.advance(jnp.where(where, self._to_start(self.ring.head), 0))
         return self.replace(ring=ring.clear(where), num_open=jnp.where(where, 0, self.num_open))
 
     def export(self) -> dict[str, Array]:

@@ -35,6 +35,10 @@ class Part(NamedTuple):
     shape: Shape
     dtype: DType
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
 
 @dataclasses.dataclass(frozen=True)
 class Block:
@@ -51,8 +55,9 @@ class Block:
     def _runs(self) -> list[tuple[DType, list[Part], int]]:
         """Each dtype, the carrier first, with its parts and their elements."""
         dtypes = sorted({x.dtype for x in self.parts}, key=lambda x: (x != self.carrier, x.name))
-        runs = ((dtype, [x for x in self.parts if x.dtype == dtype]) for dtype in dtypes)
-        return [(dtype, parts, sum(math.prod(x.shape) for x in parts)) for dtype, parts in runs]
+        widest = sorted(self.parts, key=lambda x: -x.size)  # so that few straddle two pieces
+        runs = ((dtype, [x for x in widest if x.dtype == dtype]) for dtype in dtypes)
+        return [(dtype, parts, sum(x.size for x in parts)) for dtype, parts in runs]
 
     def _width(self, dtype: DType, size: int) -> int:
         if dtype == self.carrier:
@@ -69,37 +74,52 @@ class Block:
 
     def pack(self, leaves: Mapping[int, Array], n: int) -> list[Array]:
         """`[n, *piece]` arrays from the plain `leaves`, by their positions."""
-        columns = []
+        columns, words = [], []
         for dtype, parts, _ in self._runs():
-            run = [leaves[x.leaf].reshape(n, math.prod(x.shape)) for x in parts]
-            if dtype != self.carrier:
-                words = bits.to_words(jnp.concatenate(run, 1))
-                halves = words & 0xFFFF, words >> 16
-                run = [x.astype(_FLOAT) for x in halves] if self.carrier == _FLOAT else [words]
-            columns += run
+            run = [leaves[x.leaf].reshape(n, x.size) for x in parts]
+            if dtype == self.carrier:
+                columns += run
+            else:
+                word = bits.to_words(jnp.concatenate(run, 1))
+                words += [word & 0xFFFF, word >> 16] if self.carrier == _FLOAT else [word]
         sizes = [math.prod(piece) for piece in self.pieces]
-        cut = _cut(side_by_side(columns, spare=sum(sizes) - self.width), sizes)
-        return [x.reshape(n, *piece) for x, piece in zip(cut, self.pieces, strict=True)]
+        if words:  # joined before they are converted, a CPU gives them all one kernel
+            spare = jnp.zeros((n, sum(sizes) - self.width), _WORD)
+            columns.append(jnp.concatenate([*words, spare], 1).astype(self.carrier))
+        groups = _regrouped(columns, sizes)
+        return [
+            side_by_side(x, size - sum(y.shape[1] for y in x)).reshape(n, *piece)
+            for x, size, piece in zip(groups, sizes, self.pieces, strict=True)
+        ]
 
     def unpack(self, pieces: Sequence[Array], n: int) -> dict[int, Array]:
         """The plain `[n, ...]` leaves, by their positions."""
         flat = [x.reshape(n, math.prod(x.shape[1:])) for x in pieces]
         runs, leaves = self._runs(), {}
-        columns = _cut(side_by_side(flat), [self._width(dtype, size) for dtype, _, size in runs])
-        for (dtype, parts, _), run in zip(runs, columns, strict=True):
+        groups = _regrouped(flat, [self._width(dtype, size) for dtype, _, size in runs])
+        for (dtype, parts, _), run in zip(runs, groups, strict=True):
             if dtype != self.carrier:
+                words = side_by_side(run)
                 if self.carrier == _FLOAT:
-                    low, high = (x.astype(jnp.int32).astype(_WORD) for x in jnp.split(run, 2, 1))
-                    run = low | high << 16
-                run = bits.from_words(run, dtype)
-            for part, x in zip(parts, _cut(run, [math.prod(x.shape) for x in parts]), strict=True):
-                leaves[part.leaf] = x.reshape(n, *part.shape)
+                    low, high = (x.astype(jnp.int32).astype(_WORD) for x in jnp.split(words, 2, 1))
+                    words = low | high << 16
+                run = [bits.from_words(words, dtype)]
+            for part, x in zip(parts, _regrouped(run, [x.size for x in parts]), strict=True):
+                leaves[part.leaf] = side_by_side(x).reshape(n, *part.shape)
         return leaves
 
 
-def _cut(row: Array, widths: list[int]) -> list[Array]:
-    edges = itertools.pairwise(itertools.accumulate(widths, initial=0))
-    return [lax.slice_in_dim(row, start, end, axis=1) for start, end in edges]
+def _regrouped(columns: list[Array], widths: list[int]) -> list[list[Array]]:
+    """What cutting the joined `columns` into these `widths` would give, still in its parts."""
+    starts = list(itertools.accumulate((x.shape[1] for x in columns), initial=0))
+    return [
+        [
+            lax.slice_in_dim(x, max(low - start, 0), min(high, end) - start, axis=1)
+            for x, (start, end) in zip(columns, itertools.pairwise(starts), strict=True)
+            if max(low, start) < min(high, end)
+        ]
+        for low, high in itertools.pairwise(itertools.accumulate(widths, initial=0))
+    ]
 
 
 def _pieces(width: int, slack: float) -> tuple[Shape, ...]:
@@ -114,7 +134,7 @@ def _pieces(width: int, slack: float) -> tuple[Shape, ...]:
 
 def _blocks(parts: list[Part], fold: bool, slack: float, share: float) -> list[Block]:
     """`fold` puts integers among floats. A block may waste `slack` words, or a `share` of them."""
-    size = math.prod(parts[0].shape)
+    size = parts[0].size
     if len(parts) == 1 and parts[0].dtype.itemsize < 4 and -size % math.prod(_TILE) <= share * size:
         tiles = ceil_div(size, math.prod(_TILE))  # frames need no conversion to words
         return [Block(tuple(parts), parts[0].dtype, ((tiles * _TILE[0], _TILE[1]),))]
@@ -139,7 +159,7 @@ def plan(spec: Spec) -> tuple[Block, ...]:
             large = plain.size * plain.dtype.itemsize >= _LARGE
             group = leaf.path if large else any(map(leaf.within, spec.apart))
             groups.setdefault((large, group), []).append(Part(i, plain.shape, plain.dtype))
-    data = sum(math.prod(x.shape) * x.dtype.itemsize for parts in groups.values() for x in parts)
+    data = sum(x.size * x.dtype.itemsize for parts in groups.values() for x in parts)
 
     def cost(blocks: tuple[Block, ...]) -> tuple[float, int, int]:
         size = sum(x.nbytes for x in blocks)

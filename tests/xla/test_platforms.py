@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
+from jaxreplay._src.xla import rows
 from jaxreplay._src.xla.fusion import by_platform
 from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import many
@@ -51,13 +52,14 @@ def test_frequencies_in_a_deep_tree(sampler, platform):
     outcome[ids] = np.arange(40)
     drawn, wanted = outcome[batches.data], np.append(wanted, max(1 - wanted.sum(), 0))
     assert_close(batches.probability[drawn < 40], wanted[drawn[drawn < 40]])
-    for rows in drawn.T[::33]:
-        assert_frequencies(rows, wanted)
+    for column in drawn.T[::33]:
+        assert_frequencies(column, wanted)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.uint32])
-def test_a_large_table_gives_the_rows_asked_for(dtype, platform):
-    """Only such a table is prefetched from. Zeros and others take both sides of its flag."""
+def test_a_large_table_gives_the_rows_asked_for(dtype, platform, monkeypatch):
+    """Only such a table is prefetched from. Zeros and others change what that counts."""
+    monkeypatch.setattr(rows, "GATHERS_ON_ONE_THREAD", True)
     size, rng = 2**16, np.random.default_rng(0)
     items = (rng.integers(2, size=(size, 1)) * rng.integers(99, size=(size, 24))).astype(dtype)
     buffer, slots = jr.item_buffer(items[0], size).add(items), rng.integers(size, size=64)

@@ -12,8 +12,8 @@ from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage import bits
 from jaxreplay._src.storage.packing import Block, plan
 from jaxreplay._src.xla.arrays import is_narrow_float, put_distinct
-from jaxreplay._src.xla.fusion import listed, prefetched, take_few
 from jaxreplay._src.xla.gradients import guarded, witnessed
+from jaxreplay._src.xla.rows import take_rows
 
 
 class Table(struct.PyTreeNode):
@@ -44,7 +44,7 @@ class Table(struct.PyTreeNode):
         return cls(arrays, jnp.zeros((), jnp.float32) if narrow else None, blocks, spec, rows)
 
     def _unpacked(self, block: Block, pieces: tuple[Array, ...], rows: Array) -> dict[int, Array]:
-        return block.unpack([take_few(x, listed(prefetched(x, rows))) for x in pieces], rows.size)
+        return block.unpack(take_rows(pieces, rows), rows.size)
 
     def read(self, rows: Array) -> PyTree:
         """The data in `rows`, of any shape. XLA drops the blocks that the caller does not use."""

@@ -16,6 +16,8 @@ _VERSION = jax.__version_info__
 
 # Whether the CPU compiler turns a small loop into one function, on one thread.
 COMPILES_LOOPS_WHOLE = _VERSION >= (0, 12)
+# Whether it leaves a gather of a batch's rows on one thread, where reading ahead pays.
+GATHERS_ON_ONE_THREAD = _VERSION >= (0, 12)
 # Whether `jit`'s options can name a pass to skip.
 SKIPS_PASSES = _VERSION >= (0, 7, 2)
 

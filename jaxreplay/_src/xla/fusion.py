@@ -9,13 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxreplay._src.xla.arrays import take, take_elements
+from jaxreplay._src.xla.arrays import NOWHERE, put, take
 from jaxreplay._src.xla.compat import COMPILES_LOOPS_WHOLE, vary, varying_axes
 
 T = TypeVar("T")
 _LITTLE = 4096  # elements
-_LINE = 64  # bytes in a cache line
-_CACHED = 2**16  # fewer rows than this tend to stay in a CPU's caches
 
 
 def computed_once(value: T) -> T:
@@ -63,35 +61,16 @@ def together(*arrays: Array) -> tuple[Array, ...]:
     return by_platform(*arrays, cpu=in_one_kernel, default=lambda *same: same)
 
 
-def listed(index: Array) -> Array:
-    """`index`, clipped to 30 bits, and on a CPU written to memory before it is used.
+def in_memory(value: Array) -> Array:
+    """`value`, unchanged, and on a CPU written to memory before anything uses it.
 
-    XLA would compute each index inside the gather's loop, which is then too long for the processor
-    to overlap its cache misses. It never moves a division there.
+    That compiler drops barriers and fuses through nearly everything, but not through a scatter,
+    even one of nothing.
     """
-    index = jnp.clip(index, 0, 2**30 - 1)
-    return by_platform(index, cpu=lambda x: lax.rem(x, x | 2**30), default=lambda x: x)
-
-
-def prefetched(array: Array, index: Array) -> Array:
-    """A flat `index`, unchanged, once a CPU has read a little of each cache line in those rows.
-
-    Copying a row takes so many instructions that the next row's cache miss cannot overlap it.
-    """
-    if array.ndim != 2 or len(array) < _CACHED or not 32 <= index.size <= _LITTLE:
-        return index
-    width, line = array.shape[1], _LINE // array.dtype.itemsize
-    if not line <= width <= 4 * line:
-        return index
-
-    def touching(array: Array, index: Array) -> Array:
-        columns = np.array(sorted({*range(0, width, line), width - 1}), np.int32)
-        starts = listed(jnp.stack(jnp.broadcast_arrays(index[:, None], columns[None]), -1))
-        seen = on_one_thread(take_elements(array, starts))
-        flag = (seen != jnp.zeros((), seen.dtype)).any(1).astype(jnp.int32)
-        return index + lax.div(flag, flag + 1)  # zero, which XLA cannot know
-
-    return by_platform(lax.stop_gradient(array), index, cpu=touching, default=lambda _, x: x)
+    nowhere = np.array([NOWHERE, NOWHERE - 1], np.int32)
+    return by_platform(
+        value, cpu=lambda x: put(x, nowhere, 0, unique_indices=True), default=lambda x: x
+    )
 
 
 def on_one_thread(value: Array) -> Array:

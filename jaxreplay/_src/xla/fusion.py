@@ -67,7 +67,7 @@ def in_memory(value: Array) -> Array:
     That compiler drops barriers and fuses through nearly everything, but not through a scatter,
     even one of nothing.
     """
-    nowhere = np.array([NOWHERE, NOWHERE - 1], np.int32)
+    nowhere = jnp.array([NOWHERE, NOWHERE - 1], jnp.int32)
     return by_platform(
         value, cpu=lambda x: put(x, nowhere, 0, unique_indices=True), default=lambda x: x
     )

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, put, take
-from jaxreplay._src.xla.fusion import by_platform, together
+from jaxreplay._src.xla.fusion import by_platform, column_counts, together
 
 WIDTH, _SHIFT = 32, 5
 _TOP = 128  # children of the root. A TPU spells a read from a shorter array out, case by case.
@@ -20,6 +20,11 @@ def _popcount(words: Array) -> Array:
 
 def _bit(position: Array) -> Array:
     return jnp.uint32(1) << (position & (WIDTH - 1)).astype(jnp.uint32)
+
+
+def ranks_in(words: Array, before: Array) -> Array:
+    """For each word, the ranks of its positions, if `before` members precede it."""
+    return before[:, None] + _popcount(words[:, None] & (_bit(iota(WIDTH))[None] - 1))
 
 
 def _rows(values: Array, width: int) -> Array:
@@ -130,7 +135,7 @@ class Bitmap(struct.PyTreeNode):
         top = by_platform(
             self.levels[-1],
             cuda=lambda top: _add(top, jnp.zeros_like(node), -younger.astype(jnp.int32)),
-            default=lambda top: top - count(younger, 0)[None],
+            default=lambda top: top - column_counts(younger)[None],
         )
         return type(self)(words, (*levels, top))
 
@@ -146,15 +151,18 @@ class Bitmap(struct.PyTreeNode):
             node >>= _SHIFT
         return total
 
-    def scan(self, size: int) -> tuple[Array, Array]:
-        """`has` and `rank` of the first `size` positions, a word at a time."""
+    def word_ranks(self) -> Array:
+        """The `rank` of the first position of each word."""
         before = jnp.zeros(1, jnp.int32)
         for level in reversed(self.levels):
             before = (before[: len(level), None] + level).ravel()
-        words, before = together(self.words, before[: self.words.size])
-        words, bit = words[:, None], _bit(iota(WIDTH))[None]
-        ranks = before[:, None] + _popcount(words & (bit - 1))
-        return (words & bit != 0).ravel()[:size], ranks.ravel()[:size]
+        return before[: self.words.size]
+
+    def scan(self, size: int) -> tuple[Array, Array]:
+        """`has` and `rank` of the first `size` positions, a word at a time."""
+        words, before = together(self.words, self.word_ranks())
+        has, ranks = words[:, None] & _bit(iota(WIDTH))[None] != 0, ranks_in(words, before)
+        return has.ravel()[:size], ranks.ravel()[:size]
 
     def select(self, k: Array) -> Array:
         """The position of the `k`-th member, counting from 0."""

@@ -16,6 +16,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.structures.bitmap import Bitmap
+from jaxreplay._src.structures.interleave import interleave
 from jaxreplay._src.structures.search import search
 from jaxreplay._src.xla.arrays import (
     NOWHERE,
@@ -29,7 +30,14 @@ from jaxreplay._src.xla.arrays import (
     zero_unless,
 )
 from jaxreplay._src.xla.compat import vary, varying_axes
-from jaxreplay._src.xla.fusion import by_platform, computed_once, once_if, take_few, together
+from jaxreplay._src.xla.fusion import (
+    by_platform,
+    column_counts,
+    computed_once,
+    once_if,
+    take_few,
+    together,
+)
 from jaxreplay._src.xla.ordering import after
 
 # An entry is three words of key, ranked in descending order, and then its slot.
@@ -58,13 +66,7 @@ def _sorted(entries: Array) -> Array:
     words = list(together(*words))  # a CPU compares columns that lie in memory five times as fast
     theirs, ours = [x[:, None] for x in words], [x[None] for x in words]
     ahead = _outranks(theirs, ours, place[:, None] < place[None])
-    return put(entries, count(ahead, 0), entries)
-
-
-def _interleave(old: Array, positions: Array, new: Array) -> Array:
-    """Put `new` at `positions`, and `old`, in order, in the places that remain."""
-    _, displaced = Bitmap.at(positions, old.size).scan(old.size)
-    return put(take(old, iota(old.size) - displaced), positions, new)
+    return put(entries, column_counts(ahead), entries)
 
 
 class RankIndex(struct.PyTreeNode):
@@ -188,7 +190,7 @@ class RankIndex(struct.PyTreeNode):
         return index.replace(
             log_alive=put(index.log_alive, used + iota(n), alive),
             log_gap=put(index.log_gap, used + iota(n), gap),
-            log_order=_interleave(index.log_order, place + iota(n), used + iota(n)),
+            log_order=interleave(index.log_order, place + iota(n), used + iota(n)),
             log_used=used + n,
         )
 
@@ -242,13 +244,19 @@ class RankIndex(struct.PyTreeNode):
     def _merged(self) -> Self:
         n, live_log, places = self.num_slots, self._live_log(), iota(self.log_alive.size)
         alive, rank = self.base_alive.scan(n)
-        source = _interleave(
+        source = interleave(
             put(jnp.zeros(n, jnp.int32), only(alive, rank), iota(n)),
             only(live_log.has(places), self._log_rank(live_log, places)),
             n + self.log_order,
         )
         size = self.base_alive.rank(jnp.int32(n)) + live_log.rank(jnp.int32(places.size))
-        return self._with_base(zero_unless(iota(n) < size, take(self.entries, source)), size)
+        merged = self._with_base(zero_unless(iota(n) < size, take(self.entries, source)), size)
+
+        def by_gather() -> Array:  # a CPU overlaps scattered reads better than scattered writes
+            moves = jnp.zeros(len(self.entries), jnp.int32)
+            return take(put(moves, only(iota(n) < size, source), iota(n)), self.entry_of)
+
+        return merged.replace(entry_of=by_platform(cpu=by_gather, default=lambda: merged.entry_of))
 
 
 def _entries(slots: Array, keys: Array) -> Array:

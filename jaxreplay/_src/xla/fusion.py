@@ -1,5 +1,6 @@
 """Steers how XLA cuts work into kernels. Nothing here changes any value."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,11 +10,12 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxreplay._src.xla.arrays import NOWHERE, put, take
+from jaxreplay._src.xla.arrays import NOWHERE, count, put, take
 from jaxreplay._src.xla.compat import COMPILES_LOOPS_WHOLE, vary, varying_axes
 
 T = TypeVar("T")
 _LITTLE = 4096  # elements
+_SHORT_SUM = 32  # terms
 
 
 def computed_once(value: T) -> T:
@@ -89,6 +91,18 @@ def on_one_thread(value: Array) -> Array:
         return lax.dynamic_update_slice(room, value, start)[: len(value)]
 
     return by_platform(value, cpu=through_an_update, default=lambda same: same)
+
+
+def column_counts(flags: Array) -> Array:
+    """`count(flags, 0)`. A CPU writes out all the terms of a long sum, so it first adds eighths."""
+    if len(flags) <= _SHORT_SUM or len(flags) % 8:
+        return count(flags, 0)
+
+    def by_eighths(flags: Array) -> Array:
+        eighths = jnp.split(flags.astype(jnp.int32), 8)
+        return in_memory(functools.reduce(lax.add, eighths)).sum(0, dtype=jnp.int32)
+
+    return by_platform(flags, cpu=by_eighths, default=lambda flags: count(flags, 0))
 
 
 def take_few(array: Array, index: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Gathers of a table's rows, in the forms that a CPU runs fastest."""
+"""Gathers of rows, in the forms that a CPU runs fastest."""
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,12 @@ def take_rows(arrays: tuple[Array, ...], index: Array) -> list[Array]:
     stopped = lax.stop_gradient(arrays)
     indices = by_platform(stopped, index, cpu=_for_a_cpu, default=lambda xs, i: [i] * len(xs))
     return list(map(take, arrays, indices))
+
+
+def take_runs(array: Array, starts: Array, width: int) -> Array:
+    """The `width` elements of a flat `array` from each of `starts`, as rows. Made for a CPU."""
+    numbers = lax.GatherDimensionNumbers((1,), (), (0,))
+    return lax.gather(array, _vectorizing(starts)[:, None], numbers, (width,), mode="clip")
 
 
 def _for_a_cpu(arrays: tuple[Array, ...], index: Array) -> list[Array]:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxreplay._src.structures.noise import Noise, point_in
 from jaxreplay._src.xla.arrays import ceil_div, iota, take
-from jaxreplay._src.xla.fusion import by_platform, together
+from jaxreplay._src.xla.fusion import by_platform, in_memory
 
 _HEAD = 64
 _CELLS = 1024  # one stage of a draw tells so many outcomes apart, well within float32
@@ -106,8 +106,7 @@ class PowerLaw(NamedTuple):
         while widest > 1:
             low, high = low - before, high - before
             point = point_in(low, high, self._tail_mass(start, width), noise.uniform(stream))
-            offset = self._tail_width(start, point)
-            offset, start, width, low, high = together(offset, start, width, low, high)
+            offset = in_memory(self._tail_width(start, point))
             if widest <= 2 * _CELLS:
                 return start + jnp.minimum(offset, width - 1)
             # The last cell takes the remainder too: a sliver would be below float32's resolution.

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, put, take
-from jaxreplay._src.xla.fusion import by_platform, column_counts, together
+from jaxreplay._src.xla.fusion import by_platform, column_counts, in_memory, together
 
 WIDTH, _SHIFT = 32, 5
 _TOP = 128  # children of the root. A TPU spells a read from a shorter array out, case by case.
@@ -173,4 +173,4 @@ class Bitmap(struct.PyTreeNode):
         for half in _halves(WIDTH):
             before = _popcount(word & (_bit(node + half) - 1))
             node += jnp.where(before <= k, half, 0).astype(node.dtype)
-        return together(node, k)[0]
+        return in_memory(node)

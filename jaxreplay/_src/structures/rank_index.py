@@ -34,6 +34,7 @@ from jaxreplay._src.xla.fusion import (
     by_platform,
     column_counts,
     computed_once,
+    in_memory,
     once_if,
     take_few,
     together,
@@ -250,7 +251,8 @@ class RankIndex(struct.PyTreeNode):
             n + self.log_order,
         )
         size = self.base_alive.rank(jnp.int32(n)) + live_log.rank(jnp.int32(places.size))
-        merged = self._with_base(zero_unless(iota(n) < size, take(self.entries, source)), size)
+        base = in_memory(take(self.entries, source))  # fused into its write, it would cost a copy
+        merged = self._with_base(zero_unless(iota(n) < size, base), size)
 
         def by_gather() -> Array:  # a CPU overlaps scattered reads better than scattered writes
             moves = jnp.zeros(len(self.entries), jnp.int32)

@@ -1,5 +1,7 @@
 """Gathers of rows, in the forms that a CPU runs fastest."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +29,7 @@ def take_rows(arrays: tuple[Array, ...], index: Array) -> list[Array]:
 def take_runs(array: Array, starts: Array, width: int) -> Array:
     """The `width` elements of a flat `array` from each of `starts`, as rows. Made for a CPU."""
     numbers = lax.GatherDimensionNumbers((1,), (), (0,))
-    return lax.gather(array, _vectorizing(starts)[:, None], numbers, (width,), mode="clip")
+    return lax.gather(array, _vectorizing(starts, width)[:, None], numbers, (width,), mode="clip")
 
 
 def _for_a_cpu(arrays: tuple[Array, ...], index: Array) -> list[Array]:
@@ -35,13 +37,14 @@ def _for_a_cpu(arrays: tuple[Array, ...], index: Array) -> list[Array]:
     # Computed inside the gather's loop, it would keep the processor from overlapping cache misses.
     index = in_memory(index)
 
-    def for_one(array: Array) -> Array:
+    def for_one(number: int, array: Array) -> Array:
         if array.ndim != 2 or not _VECTOR <= array.shape[1] <= _UNROLLED:
             return index
         cold = len(array) >= _CACHED and index.size <= _MANY
-        return _vectorizing(_prefetching(array, index) if cold and GATHERS_ON_ONE_THREAD else index)
+        own = _prefetching(array, index) if cold and GATHERS_ON_ONE_THREAD else index
+        return _vectorizing(own, number * _UNROLLED + array.shape[1])
 
-    return list(map(for_one, arrays))
+    return [for_one(*x) for x in enumerate(arrays)]
 
 
 def _prefetching(array: Array, index: Array) -> Array:
@@ -55,13 +58,14 @@ def _prefetching(array: Array, index: Array) -> Array:
     return in_memory(index + (n * (n + 1) & 1))  # zero, which neither XLA nor LLVM can tell
 
 
-@jax.jit
-def _vectorizing(index: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=1)
+def _vectorizing(index: Array, salt: int) -> Array:
     """`index`, by way of a loop that XLA fuses into the copy of each row.
 
     LLVM unrolls the copy of a short row into scalar moves, unless it holds such a loop. It finds
-    only later that this one adds zero, drops it, and vectorizes the copy.
+    only later that this one adds zero, drops it, and vectorizes the copy. XLA would not
+    fuse a loop that two gathers share, so each has its own `salt`.
     """
-    some = jnp.clip(index[:, None] + iota(4)[None], 0, 2**30 - 1)
+    some = jnp.clip((index + salt)[:, None] + iota(4)[None], 0, 2**30 - 1)
     flag = (lax.rem(some, some | 2**30) != 0).any(1).astype(jnp.int32)
     return index + lax.div(flag, flag + 1)

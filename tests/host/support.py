@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 import jaxreplay as jr
+from jaxreplay._src.xla.compat import one_thread_options
 from tests.support.kinds import Wrapper
 
 STORES = ["device", "host", "files"]
@@ -69,6 +70,7 @@ def assert_same(got, wanted):
 @contextlib.contextmanager
 def compilations():
     """A list of the programs that are lowered, whether or not a cache on disk then has them."""
+    one_thread_options()  # compiles an empty program, once in a process
     seen, logger = [], logging.getLogger("jax")
 
     class Listener(logging.Handler):

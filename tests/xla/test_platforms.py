@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from jaxreplay._src.xla import rows
+from jaxreplay._src.xla import compat, rows
 from jaxreplay._src.xla.fusion import by_platform
 from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import many
@@ -64,3 +64,11 @@ def test_a_large_table_gives_the_rows_asked_for(dtype, platform, monkeypatch):
     items = (rng.integers(2, size=(size, 1)) * rng.integers(99, size=(size, 24))).astype(dtype)
     buffer, slots = jr.item_buffer(items[0], size).add(items), rng.integers(size, size=64)
     np.testing.assert_array_equal(buffer.get(buffer.index_of(slots)).data, items[slots])
+
+
+@pytest.mark.portable
+def test_this_jax_knows_a_chained_schedule_and_an_unknown_name_is_passed_over(monkeypatch):
+    options = compat.one_thread_options()
+    assert any(x.items() <= options.items() for x in compat._CHAINED)
+    monkeypatch.setattr(compat, "_CHAINED", ({"xla_cpu_renamed": True}, *compat._CHAINED))
+    assert compat.one_thread_options.__wrapped__() == options

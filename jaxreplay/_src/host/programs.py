@@ -8,11 +8,10 @@ import jax
 from jax import Array
 from jax.extend.core import JaxprEqn
 
-from jaxreplay._src.xla.compat import SKIPS_PASSES
+from jaxreplay._src.xla.compat import one_thread_options
 
-# XLA splits any CPU kernel that touches a large array between threads, even to write one row. For a
-# few rows, the hand-over takes longer than the work.
-_UNSPLIT = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+# XLA hands CPU kernels to other threads, even to write one row. For a few rows, the hand-over takes
+# longer than the work.
 _WORTH_SPLITTING = 2**17  # elements in a result
 
 
@@ -49,4 +48,4 @@ def options_for(equations: Iterable[JaxprEqn], resident: Iterable[Array]) -> dic
     """Compiler options. A result as large as a `resident` array is that array, changed in place."""
     sizes = {math.prod(getattr(x.aval, "shape", ())) for eqn in equations for x in eqn.outvars}
     largest = max(sizes - {x.size for x in resident}, default=0)
-    return _UNSPLIT if SKIPS_PASSES and largest < _WORTH_SPLITTING else {}
+    return one_thread_options() if largest < _WORTH_SPLITTING else {}

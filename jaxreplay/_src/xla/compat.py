@@ -1,5 +1,6 @@
 """Every difference between the supported versions of JAX, and every use of its private parts."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -18,8 +19,24 @@ _VERSION = jax.__version_info__
 COMPILES_LOOPS_WHOLE = _VERSION >= (0, 12)
 # Whether it leaves a gather of a batch's rows on one thread, where reading ahead pays.
 GATHERS_ON_ONE_THREAD = _VERSION >= (0, 12)
-# Whether `jit`'s options can name a pass to skip.
-SKIPS_PASSES = _VERSION >= (0, 7, 2)
+# Names for the schedule that reuses memory, and so chains a CPU's kernels; the newest first.
+_CHAINED: tuple[dict[str, Any], ...] = (
+    {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
+    {"xla_cpu_enable_concurrency_optimized_scheduler": False},
+)
+
+
+@functools.cache
+def one_thread_options() -> dict[str, Any]:
+    """Options for `jit` under which a CPU neither splits kernels nor runs many side by side."""
+    unsplit = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    options: dict[str, Any] = unsplit if _VERSION >= (0, 7, 2) else {}
+    for schedule in _CHAINED:
+        # XLA renames its options without notice, and refuses one that it does not know.
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            jax.jit(lambda: None).lower().compile(schedule)
+            return options | schedule
+    return options
 
 
 def varying_axes(tree: Any) -> frozenset[Any]:

@@ -63,8 +63,9 @@ def together(*arrays: Array) -> tuple[Array, ...]:
     return by_platform(*arrays, cpu=in_one_kernel, default=lambda *same: same)
 
 
+@custom_vmap
 def in_memory(value: Array) -> Array:
-    """`value`, unchanged, and on a CPU written to memory before anything uses it.
+    """Integers, unchanged, and on a CPU written to memory before anything uses them.
 
     That compiler drops barriers and fuses through nearly everything, but not through a scatter,
     even one of nothing.
@@ -73,6 +74,10 @@ def in_memory(value: Array) -> Array:
     return by_platform(
         value, cpu=lambda x: put(x, nowhere, 0, unique_indices=True), default=lambda x: x
     )
+
+
+# The scatter stays on the leading axis: for any other, XLA would transpose the whole array.
+in_memory.def_vmap(lambda _, batched, value: (in_memory(value), batched[0]))
 
 
 def on_one_thread(value: Array) -> Array:

@@ -61,7 +61,7 @@ api: .venv-test/ready
 extras-demo = examples
 extras-test = examples,lint,notebooks,test
 extras-oldest = test
-extras-colab = examples,notebooks,test
+extras-colab = notebooks,test
 extras-newest = test
 extras-adapters = adapters
 extras-bench = bench,examples
@@ -73,13 +73,20 @@ extras-tpu = tpu
 	.venv-$*/bin/python -m pip install -q -e ".[$(extras-$*)]"
 	touch $@
 
-# As for a user of these stacks, `pip install .` comes after the pins. It must leave them alone.
+# As for a user of these stacks, jaxreplay comes after the pins, and must leave them alone. The
+# commands are the README's install line and, for Colab, those of the notebooks' first cell.
+KEEP_JAX = $$(.venv-$*/bin/python -m pip freeze | grep -E '^jax(lib)?==')
+first-cell-oldest = true
+first-cell-colab = .venv-colab/bin/python -m pip install -q . gymnasium matplotlib optax seaborn \
+	$(KEEP_JAX) && .venv-colab/bin/python -m pip install -q --no-deps "gymnax>=1.1"
+
 .venv-oldest/ready .venv-colab/ready: .venv-%/ready: pyproject.toml .ci/%.txt
 	$(PYTHON) -m venv --clear .venv-$*
 	.venv-$*/bin/python -m pip install -q -r .ci/$*.txt
-	.venv-$*/bin/python -m pip install -q .
+	.venv-$*/bin/python -m pip install -q . gymnasium $(KEEP_JAX)
+	$(first-cell-$*)
 	.venv-$*/bin/python -m pip freeze | tr _ - > .venv-$*/installed.txt
 	@if grep -v '^#' .ci/$*.txt | grep -vixFf .venv-$*/installed.txt; then \
-		echo "pip install . changed these pins"; exit 1; fi
+		echo "installing jaxreplay changed these pins"; exit 1; fi
 	.venv-$*/bin/python -m pip install -q -c .ci/$*.txt -e ".[$(extras-$*)]"
 	touch $@

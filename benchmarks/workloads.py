@@ -10,7 +10,7 @@ import jax
 from jax import Array
 
 import jaxreplay
-from benchmarks import agent, data, gate, goals, images, layer, loops, sequences, uniform
+from benchmarks import agent, cliffs, data, gate, goals, images, layer, loops, sequences, uniform
 from benchmarks.data_shapes import team_errors, teams
 from benchmarks.peers import FLASHBAX_DEVICES, HAS_CPPRB
 from benchmarks.reference import PROPORTIONAL, RANK, UNIFORM, Reference, errors, full_buffer, items
@@ -265,6 +265,16 @@ WORKLOADS = {
         "DQN on 16 seeds, learning every tenth step",
         _with_gymnax(gate.field),
         [Target("ours", "flashbax")],
+    ),
+    "sweep": Workload(
+        "jaxreplay.flashbax, made inside a vmap over 2 seeds",
+        cliffs.sweep,
+        [Target("ours", "flashbax")],
+    ),
+    "one_row": Workload(
+        "One row at a time",
+        cliffs.one_row,
+        [Target(f"{x} at 10^6", f"{x} at 10^3", 1 / 3) for x in ("items", "transitions")],
     ),
     "scaling": Workload(
         "Scaling",

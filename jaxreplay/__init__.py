@@ -18,6 +18,8 @@ from jaxreplay._src.sampling.proportional import Proportional
 from jaxreplay._src.sampling.rank import RankBased
 from jaxreplay._src.sampling.uniform import Uniform
 
+__version__ = "0.3.0"
+
 __all__ = [
     "Batch",
     "Buffer",

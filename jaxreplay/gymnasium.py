@@ -31,6 +31,13 @@ def record(env: Any, capacity: int, **options: Any) -> tuple[Any, _ReplayMemory]
         >>> bool((memory.sample(1).data.next_obs == next_obs).all())
         True
     """
+    import gymnasium
+
+    if gymnasium.__version__.startswith("0."):
+        raise ImportError(
+            f"record needs Gymnasium 1.0 or later, but this is {gymnasium.__version__}. Upgrade "
+            f"it, or add jaxreplay.Step's to a ReplayMemory yourself."
+        )
     from jaxreplay._src.host.wrappers import wrap
 
     return wrap(env, capacity, options)

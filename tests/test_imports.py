@@ -47,7 +47,8 @@ def test_imports_run_one_way(file):
 
 
 def test_only_compat_knows_versions_and_private_parts_of_jax():
-    telling = [f.name for f in FILES if any(x in f.read_text() for x in ("jax._src", "__version"))]
+    signs = "jax._src", "jax.__version"
+    telling = [file.name for file in FILES if any(x in file.read_text() for x in signs)]
     assert telling == ["compat.py"]
 
 

@@ -61,13 +61,17 @@ def test_the_first_cell_installs_only_what_is_missing_and_keeps_jax(monkeypatch,
         run("", installed=False)
     run("git+file:///jaxreplay", installed=False)
     pins = f"jax=={metadata.version('jax')} jaxlib=={metadata.version('jaxlib')}"
-    assert commands == [f'install -q "jaxreplay[examples] @ git+file:///jaxreplay" {pins}']
+    packages = "gymnasium matplotlib optax seaborn"
+    assert commands == [
+        f'install -q "jaxreplay @ git+file:///jaxreplay" {packages} {pins}',
+        'install -q --no-deps "gymnax>=1.1"',
+    ]
+    # The Makefile installs Colab's stack by these same commands, and checks its pins.
+    assert all(x in (ROOT / "Makefile").read_text() for x in (packages, commands[1]))
 
 
 @pytest.mark.notebooks
 @EACH
 def test_a_notebook_runs_alone_and_plots(builder, name, monkeypatch):
-    if name == "dqn_sweep.ipynb":
-        pytest.importorskip("gymnax", reason="gymnax needs JAX from 0.6 to 0.11")
     monkeypatch.delenv("MPLBACKEND", raising=False)
     assert len(plots(builder.run(builder.build(name)))) == len(plots(stored(name)))

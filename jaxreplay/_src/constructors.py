@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any
 
-import chex
 import jax.numpy as jnp
+from jax import Array
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import Core
@@ -26,6 +26,8 @@ from jaxreplay._src.inputs.signature import (
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree, Step
 from jaxreplay._src.sampling.base import Sampler
+from jaxreplay._src.sampling.proportional import Proportional
+from jaxreplay._src.sampling.rank import RankBased
 from jaxreplay._src.sampling.uniform import Uniform
 from jaxreplay._src.storage.eviction import LowestPriority, Reservoir, Survivors
 from jaxreplay._src.storage.items import Items
@@ -38,6 +40,7 @@ from jaxreplay._src.storage.transitions import Transitions
 from jaxreplay._src.xla.arrays import ceil_div
 from jaxreplay._src.xla.compat import as_carry
 
+_SAMPLERS = Uniform, Proportional, RankBased
 _UNIFORM = Uniform()
 
 
@@ -47,7 +50,7 @@ def item_buffer(
     *,
     sampler: Sampler = _UNIFORM,
     evict: Evict = "oldest",
-    key: chex.PRNGKey | None = None,
+    key: Array | None = None,
 ) -> Buffer:
     """An empty buffer of independent items.
 
@@ -219,6 +222,15 @@ def _check_sampler(sampler: Any) -> None:
             f"sampler must be jaxreplay.Uniform(), Proportional() or RankBased(), with the "
             f"parentheses, got {sampler!r}."
         )
+    if type(sampler) in _SAMPLERS:
+        return
+    unsupported = f"subclasses of samplers are not supported, and {type(sampler).__name__} is one."
+    if not isinstance(sampler, _SAMPLERS):
+        raise NotImplementedError(f"{unsupported} Use Uniform, Proportional or RankBased.")
+    arguments.warn(
+        f"{unsupported} Its own methods may be ignored, and `load` gives its parent. Apply your "
+        f"rule to the priorities that you pass instead."
+    )
 
 
 def _join(table: Table, layout: Layout, signature: Signature, sampler: Sampler) -> Buffer:

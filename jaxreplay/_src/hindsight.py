@@ -1,33 +1,39 @@
-"""Hindsight relabelling. It uses only public names, so it can be copied and changed."""
+"""Hindsight relabelling, from `steps_left`, `ahead` and the engine's sum of rewards."""
 
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-import jaxreplay
+from jaxreplay._src.buffers import rows
+from jaxreplay._src.buffers.base import Buffer
+from jaxreplay._src.buffers.mixture import Mixture
+from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.records import Batch, PyTree
+from jaxreplay._src.storage.returns import returns
+from jaxreplay._src.xla.arrays import align, iota, select
 
 GoalFunction = Callable[[Any, Any], Any]
 
 
 def hindsight(
-    buffer: "jaxreplay.Buffer",
-    batch: "jaxreplay.Batch",
-    key: chex.PRNGKey,
+    buffer: Buffer,
+    batch: Batch,
+    key: Array,
     reward_fn: GoalFunction,
     *,
     strategy: Literal["future", "final"] = "future",
-    probability: chex.Numeric = 0.8,
+    probability: ArrayLike = 0.8,
     achieved: str = "achieved_goal",
     desired: str = "desired_goal",
     terminal_fn: GoalFunction | None = None,
-    gamma: chex.Numeric | None = None,
-    n_step: chex.Numeric | None = None,
-) -> "jaxreplay.Batch":
+    gamma: ArrayLike | None = None,
+    n_step: ArrayLike | None = None,
+) -> Batch:
     """Give some of a batch's transitions a goal that their own episode went on to reach.
 
     Their reward, discount and `next_obs` are made anew together. From Andrychowicz et al. 2017,
@@ -38,7 +44,7 @@ def hindsight(
         batch: Drawn from it.
         key: A PRNG key.
         reward_fn: `(achieved, desired) -> reward` for one step of one example. It gets what was
-            achieved after that step.
+            achieved after that step, and single goals even where observations are stacked.
         strategy: `"future"` takes the goal from any later step, and `"final"` from the last stored.
         probability: The share of rows to relabel.
         achieved: The path of what an observation has achieved, such as `"goals.achieved"`.
@@ -63,7 +69,7 @@ def hindsight(
     """
     index, old = batch.index, batch.data
     left = buffer.steps_left(index)
-    pools = list(buffer.pools.values()) if isinstance(buffer, jaxreplay.Mixture) else [buffer]
+    pools = list(buffer.pools.values()) if isinstance(buffer, Mixture) else [buffer]
     if not all(pool.keep_final_obs for pool in pools):
         raise ValueError(
             "hindsight needs the observation after an episode's last step, which may be the goal. "
@@ -89,7 +95,29 @@ def hindsight(
     if strategy == "future":
         bits = jax.random.bits(offset_key, left.shape, jnp.uint32)
         offset = 1 + (bits % jnp.maximum(left, 1).astype(jnp.uint32)).astype(jnp.int32)
-    goal = _at(buffer.ahead(index, offset).data.obs, achieved, "achieved")
+    achieved_frames = _frames(buffer, old.obs, achieved, "achieved")
+    desired_frames = _frames(buffer, old.obs, desired, "desired")
+
+    def reached(obs: PyTree) -> PyTree:
+        """What `obs` has achieved, which in a stack is the newest frame."""
+        stacks = _at(obs, achieved, "achieved")
+        return jax.tree.map(lambda x, k: x[..., -1] if k else x, stacks, achieved_frames)
+
+    goal = reached(buffer.ahead(index, offset).data.obs)
+    _check_goal(goal, _at(old.obs, desired, "desired"), desired_frames, desired)
+
+    def with_goal(obs: PyTree, steps_later: Array | int) -> PyTree:
+        """`obs` as the actor would have seen it under the new goal, padding included."""
+
+        def stacked(single: Array, frames: int) -> Array:
+            if not frames:
+                return single
+            stack = jnp.repeat(single[..., None], frames, -1)
+            shown = align(rows.unpadded_frames(buffer, index) + steps_later, stack)
+            back = jnp.broadcast_to(jnp.flip(iota(frames)), stack.shape)
+            return jnp.where(back < shown, stack, jnp.zeros_like(stack))
+
+        return _with(obs, desired, jax.tree.map(stacked, goal, desired_frames))
 
     # Replay the next steps under the new goal. Their axis follows the batch's.
     longest, axis = max(pool.n_step for pool in pools), left.ndim
@@ -97,8 +125,8 @@ def hindsight(
     steps, after = (buffer.ahead(index, x).data for x in (offsets, offsets + 1))
 
     def each_step(function: GoalFunction, name: str, like: Any) -> Any:
-        def one(reached: Any, goal: Any) -> Any:
-            result = function(reached, goal)
+        def one(outcome: Any, goal: Any) -> Any:
+            result = function(outcome, goal)
             wanted = jax.tree.map(lambda x: x.shape[axis + 1 :], like)
             if (came := jax.tree.map(jnp.shape, result)) != wanted:
                 raise ValueError(f"{name} is for one step: expected shape {wanted}, got {came}.")
@@ -107,7 +135,7 @@ def hindsight(
         mapped = jax.vmap(one, (0, None))
         for _ in range(axis):
             mapped = jax.vmap(mapped)
-        return mapped(_at(after.obs, achieved, "achieved"), goal)
+        return mapped(reached(after.obs), goal)
 
     terminal = steps.terminated
     if terminal_fn is not None:
@@ -116,32 +144,35 @@ def hindsight(
     taken = jnp.minimum(jnp.minimum(left, first_end), by_row(n_step, "n_step").astype(jnp.int32))
     counts, gammas = offsets < taken[..., None], by_row(gamma, "gamma").astype(jnp.float32)
 
-    def discounted(discount: Array, rewards: Any) -> tuple[Any, Array]:
-        factors = _where(counts, _lead(gammas, discount) * discount, jnp.ones_like(discount))
-        products = jnp.cumprod(factors, axis)
-        before = jnp.where(_lead(offsets == 0, products), 1, jnp.roll(products, 1, axis))
-        gains = jax.tree.map(lambda r: _lead(before, r).astype(r.dtype) * r, rewards)
-        reward = jax.tree.map(lambda x: _where(counts, x, jnp.zeros_like(x)).sum(axis), gains)
-        last = jax.lax.index_in_dim(products, -1, axis, keepdims=False)
-        return reward, _where(taken < first_end, last, jnp.zeros_like(last))
-
-    discounts = jnp.ones_like(counts, jnp.float32) if steps.discount is None else steps.discount
-    pairs = jax.tree.map(discounted, discounts, each_step(reward_fn, "reward_fn", steps.reward))
+    rewards = each_step(reward_fn, "reward_fn", steps.reward)
+    per_row = rewards, steps.discount, counts, taken < first_end, gammas
+    flat = jax.tree.map(lambda x: x.reshape(left.size, *x.shape[axis:]), per_row)
+    reward, discount = jax.tree.map(lambda x: x.reshape(left.shape + x.shape[1:]), returns(*flat))
     new = old.replace(
-        obs=_with(old.obs, desired, goal),
-        reward=jax.tree.map(lambda _, pair: pair[0], discounts, pairs),
-        discount=jax.tree.map(lambda _, pair: pair[1], discounts, pairs),
-        next_obs=_with(buffer.ahead(index, taken).data.obs, desired, goal),
+        obs=with_goal(old.obs, 0),
+        reward=reward,
+        discount=discount,
+        next_obs=with_goal(buffer.ahead(index, taken).data.obs, taken),
     )
-    return batch.replace(data=jax.tree.map(functools.partial(_where, chosen), new, old))
+    return batch.replace(data=select(chosen, new, old))
 
 
-def _lead(leading: Array, array: Array) -> Array:
-    return leading.reshape(leading.shape + (1,) * (array.ndim - leading.ndim))
+def _frames(buffer: Buffer, obs: PyTree, path: str, argument: str) -> PyTree:
+    """For each leaf of `obs` under `path`, how many frames it stacks, or 0."""
+    structure = jax.tree.structure(obs)
+    first, *others = (
+        _at(jax.tree.unflatten(structure, [k or 0 for k in pool.stacks]), path, argument)
+        for pool in rows.settings(buffer)
+    )
+    if any(other != first for other in others):
+        raise ValueError(f"the pools must have the same frame_stack for {path!r}.")
+    return first
 
 
-def _where(flags: Array, on_true: Array, on_false: Array) -> Array:
-    return jnp.where(_lead(flags, on_true), on_true, on_false)
+def _check_goal(goal: PyTree, desired: PyTree, frames: PyTree, path: str) -> None:
+    single = jax.tree.map(lambda x, k: x[..., -1] if k else x, desired, frames)
+    if (came := Spec.of(goal)) != (wanted := Spec.of(single)):
+        raise ValueError(f"what is achieved must be like the goal {path!r}, {wanted}, got {came}.")
 
 
 def _check_range(value: Any, name: str, low: int, high: int) -> None:
@@ -169,10 +200,6 @@ def _at(obs: Any, path: str, argument: str) -> Any:
 
 def _with(obs: Any, desired: str, goal: Any) -> Any:
     """`obs`, with `goal` at the path `desired`."""
-    try:
-        chex.assert_trees_all_equal_shapes_and_dtypes(_at(obs, desired, "desired"), goal)
-    except AssertionError as error:
-        raise ValueError(f"what is achieved must be like the goal {desired!r}: {error}") from None
     leaves = iter(jax.tree.leaves(goal))
     return jax.tree.map_with_path(
         lambda path, x: next(leaves) if f"{_name(path)}.".startswith(f"{desired}.") else x, obs

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxreplay._src.xla.arrays import align
+from jaxreplay._src.xla.arrays import align, times_or_zero
 from jaxreplay._src.xla.compat import unsplit
 
 PyTree = Any
@@ -147,6 +147,8 @@ class Transition(struct.PyTreeNode):
     def target(self, next_value: PyTree) -> PyTree:
         """`reward + discount * next_value`, with both lined up with `next_value`'s leading axes.
 
+        Where the discount is 0, `next_value` does not count, even if it is NaN or infinite.
+
         Example:
             >>> t = jaxreplay.Transition(None, None, jnp.ones(2), jnp.array([0.5, 0]), None, None)
             >>> t.target(jnp.full((2, 3), 8.0)).tolist()
@@ -160,7 +162,7 @@ class Transition(struct.PyTreeNode):
                     f"{jnp.shape(reward)}. Nothing else is broadcast."
                 )
             reward, discount, value = map(jnp.asarray, (reward, discount, value))
-            return align(reward, value) + align(discount, value) * value
+            return align(reward, value) + times_or_zero(align(discount, value), value)
 
         def under(discount: Array, rewards: PyTree, values: PyTree) -> PyTree:
             return jax.tree.map(

@@ -155,3 +155,12 @@ def test_strides_of_an_index_work_on_an_explicit_mesh(mesh, wrap):
 
     expected = np.asarray(batch.data)[1::2]
     assert_same(second_half(buffer, batch.index), (expected, expected + 100))
+
+
+def test_a_buffer_has_no_fields_to_replace():
+    buffer = jr.item_buffer(0, 4)
+    assert "replace" not in dir(buffer)
+    with pytest.raises(AttributeError, match="fields are private"):
+        buffer.replace(capacity=8)
+    with pytest.raises(AttributeError, match="immutable"):
+        buffer.size = 3

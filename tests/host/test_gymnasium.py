@@ -203,3 +203,15 @@ def test_gymnasium_is_optional():
         "import sys; sys.modules['gymnasium'] = None; import jaxreplay; jaxreplay.gymnasium.record"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_old_gymnasium_is_told_which_is_needed(monkeypatch):
+    monkeypatch.setattr(gym, "__version__", "0.29.1")
+    with pytest.raises(ImportError, match=r"needs Gymnasium 1\.0 or later, but this is 0\.29\.1"):
+        jr.gymnasium.record(single("CartPole-v1"), 10)
+
+
+@pytest.mark.parametrize("option", ["length", "num_envs"])
+def test_an_unknown_option_is_records_own_error(option):
+    with pytest.raises(TypeError, match=f"record has no option '{option}'"):
+        jr.gymnasium.record(single("CartPole-v1"), 10, **{option: 4})

@@ -11,6 +11,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 import pytest
 
 import jaxreplay as jr
@@ -193,3 +194,24 @@ def test_a_buffer_that_is_too_large_names_store(store):
     for make in jr.item_buffer, lambda *args: jr.item_buffer(*args):
         with pytest.raises(MemoryError, match=r"store=pathlib\.Path"):
             jr.ReplayMemory(make, frame, 2**20, store=store)
+
+
+def test_nothing_needs_posix(tmp_path, monkeypatch):
+    """As on Windows, which also refuses to remove a file while it is mapped."""
+    unlink = os.unlink
+
+    def unlink_unless_mapped(file, **options):
+        if any(x.path == str(file) for x in psutil.Process().memory_maps()):
+            raise PermissionError(file)
+        unlink(file, **options)
+
+    for name in "sysconf", "posix_fallocate":
+        monkeypatch.delattr(os, name)
+    monkeypatch.setattr(os, "unlink", unlink_unless_mapped)
+    for store in "device", tmp_path:
+        memory = frames(store)
+        memory.add(FRAME + 7)
+        assert (memory.sample(2).data == 7).all() and (memory.snapshot().peek(1).data == 7).all()
+    del memory
+    gc.collect()
+    assert not list(tmp_path.glob("*.rows"))

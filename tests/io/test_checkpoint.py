@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import chex
 import flax.serialization
@@ -19,6 +20,7 @@ from jax.sharding import AxisType
 import jaxreplay as jr
 from jaxreplay._src.io import rows
 from jaxreplay._src.io.checkpoint import Outside, load_split, save_split
+from jaxreplay._src.io.members import Members
 from tests.io.checkpoint_cases import CASES, FIXTURES, SAVED, Exotic, abstract, future, with_history
 from tests.support.checks import assert_close
 from tests.support.draws import KEY, keys, row
@@ -280,6 +282,48 @@ def test_buffers_survive_in_a_users_train_state(kind, sampler, tmp_path):
     agent = Agent()
     observe(agent)
     assert_close(agent.replay.value.top(5).probability, state["replay"].top(5).probability)
+
+
+def packed(obs=18, action=6, **options):
+    step = jr.Step(np.zeros(obs, np.float32), np.zeros(action, np.float32), 0.0, False, False)
+    return jr.transition_buffer(step, 8, num_envs=1, autoreset="next_step", **options)
+
+
+def pools(*names):
+    return jr.mixture({name: packed() for name in names}, dict.fromkeys(names, 1))
+
+
+@pytest.mark.parametrize(
+    ("saved", "other"),
+    [
+        (packed, lambda: packed(obs=20)),
+        (lambda: packed(n_step=3), lambda: packed(n_step=5)),
+        (lambda: pools("a", "b"), lambda: pools("b", "a")),
+    ],
+    ids=["shape", "n_step", "pools"],
+)
+def test_other_tools_do_not_restore_a_buffer_into_one_of_other_settings(saved, other, tmp_path):
+    saved, other = saved(), other()
+    assert [x.shape for x in jax.tree.leaves(saved)] == [x.shape for x in jax.tree.leaves(other)]
+    with pytest.raises(ValueError, match="other settings"):
+        flax.serialization.from_bytes(other, flax.serialization.to_bytes(saved))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", saved)
+        checkpointer.wait_until_finished()
+        with pytest.raises((ValueError, KeyError), match="settings_"):
+            checkpointer.restore(tmp_path / "state", other)
+        chex.assert_trees_all_equal(checkpointer.restore(tmp_path / "state", saved), saved)
+
+
+def test_a_buffer_on_some_of_the_processes_is_refused_at_once(tmp_path, monkeypatch):
+    """Stands in for three processes, of which the first two hold the buffer."""
+    devices = [SimpleNamespace(process_index=i) for i in range(2)]
+    sharding = SimpleNamespace(is_fully_addressable=False, device_set=devices)
+    monkeypatch.setattr(jax, "process_count", lambda: 3)
+    monkeypatch.setattr(Members, "of", lambda _: Members((), None, sharding))
+    with pytest.raises(ValueError, match=r"processes \[0, 1\].*all 3"):
+        jr.save(tmp_path / "saved", jr.item_buffer(0, 4))
+    assert not any(tmp_path.iterdir())
 
 
 def test_two_processes_add_sample_update_save_and_load(tmp_path):

@@ -2,11 +2,13 @@
 
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -197,3 +199,54 @@ def test_loading_writes_nothing(tmp_path):
     finally:
         for path in everything:
             path.chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("path", "reason"),
+    [("runs\\replay", "backslash"), (Path("s3://bucket") / "replay", "URL"), ("gs://b/x", "URL")],
+)
+def test_a_path_that_would_lead_elsewhere_is_refused(path, reason, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ValueError, match=reason):
+        jr.save(path, full_of(1))
+    if reason == "URL":
+        with pytest.raises(ValueError, match=reason):
+            jr.ReplayMemory(jr.item_buffer, np.zeros(64), 4, store=Path(path))
+    assert not any(tmp_path.iterdir())
+
+
+def test_a_checkpoint_in_a_local_folder_that_looks_like_a_url_still_loads(tmp_path, monkeypatch):
+    jr.save(tmp_path / "s3:" / "bucket", full_of(3))
+    monkeypatch.chdir(tmp_path)
+    assert value_at(Path("s3://bucket")) == 3
+
+
+# A seccomp filter makes this one process's calls of flock, and of fcntl for locks, fail with
+# ENOSYS. Each instruction is (operation, jump if true, jump if false, operand).
+WITHOUT_LOCKS = """
+import ctypes, errno, struct, sys
+LOAD, IF_EQUAL, RETURN, FLOCK, FCNTL = 0x20, 0x15, 0x06, 73, 72
+program = [
+    (LOAD, 0, 0, 0), (IF_EQUAL, 7, 0, FLOCK), (IF_EQUAL, 0, 5, FCNTL), (LOAD, 0, 0, 24),
+    *((IF_EQUAL, 4 - i, 0, command) for i, command in enumerate([6, 7, 37, 38])),
+    (RETURN, 0, 0, 0x7FFF0000), (RETURN, 0, 0, 0x50000 | errno.ENOSYS),
+]
+code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *x) for x in program))
+prctl, header = ctypes.CDLL(None).prctl, struct.pack("HP", len(program), ctypes.addressof(code))
+if prctl(38, 1, 0, 0, 0) or prctl(22, 2, header, 0, 0):
+    sys.exit(77)
+import pathlib, jaxreplay as jr, numpy as np
+folder = pathlib.Path(sys.argv[1])
+for value in 1, 2:
+    jr.save(folder / "saved", jr.item_buffer(0, 5).add(np.full(5, value)))
+jr.ReplayMemory(jr.item_buffer, np.zeros(64), 4, store=folder / "store")
+"""
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="seccomp")
+def test_a_file_system_without_locks(tmp_path):
+    command = [sys.executable, "-c", WITHOUT_LOCKS, tmp_path]
+    result = subprocess.run(command, env=ON_CPU, cwd=ROOT, timeout=240)
+    if result.returncode == 77:
+        pytest.skip("this kernel has no seccomp")
+    assert result.returncode == 0 and value_at(tmp_path / "saved") == 2

@@ -67,3 +67,20 @@ def test_the_distance_between_two_rows_varies_freely(sampler, batch_size):
         distances = (strata[:, second] - strata[:, first]) % batch_size
         # Two rows never share a stratum, and every other distance is as likely as the next.
         assert stats.chisquare(np.bincount(distances, minlength=batch_size)[1:]).pvalue > 1e-4
+
+
+@pytest.mark.parametrize("parent", [jr.Uniform, jr.Proportional, jr.RankBased])
+def test_a_subclass_of_a_sampler_draws_a_warning(parent):
+    class Mine(parent):
+        pass
+
+    with pytest.warns(UserWarning, match="subclasses of samplers are not supported, and Mine"):
+        assert jr.item_buffer(0, 4, sampler=Mine()).add(1).size == 1
+
+
+def test_a_subclass_of_the_base_is_refused_with_the_reason():
+    class Mine(jr.Sampler):
+        pass
+
+    with pytest.raises(NotImplementedError, match="subclasses of samplers are not supported"):
+        jr.item_buffer(0, 4, sampler=Mine())

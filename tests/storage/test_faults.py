@@ -11,6 +11,7 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 import jaxreplay as jr
+from tests.support.rollouts import holding, steps
 
 KEY = jax.random.key(0)
 
@@ -151,3 +152,29 @@ def test_a_ring_that_may_hold_no_window_names_one_that_does(
 def test_the_shortest_ring_that_always_holds_a_window_is_not_warned_of(length, period):
     with warnings.catch_warnings(action="error"):
         jr.sequence_buffer(0, length + period - 1, num_envs=1, length=length, period=period)
+
+
+def after_a_death(**later):
+    """The agent earns 2 and 4, and dies. All that it shows afterwards is `later`."""
+    given = {"obs": [1.0, 2, 3, 4, 5], "reward": [2.0, 4, 0, 0, 0], "discount": [1.0, 0, 1, 1, 1]}
+    given |= {name: given[name][:2] + [value] * 3 for name, value in later.items()}
+    buffer = holding(steps(**given), n_step=3)
+    return buffer.get(buffer.index_of(np.arange(2))).data
+
+
+@pytest.mark.parametrize("junk", [np.nan, np.inf])
+@pytest.mark.parametrize("names", [["obs"], ["obs", "reward", "discount"]])
+def test_nothing_behind_a_zero_discount_reaches_the_target(names, junk):
+    t = after_a_death(**dict.fromkeys(names, junk))
+    assert t.target(2 * t.next_obs).tolist() == [4, 4]
+    assert jax.grad(lambda value: t.target(value).sum())(t.next_obs).tolist() == [0, 0]
+
+
+def test_a_gamma_of_zero_hides_later_rewards():
+    buffer = holding(steps([1, 2, 3], [5, np.nan, 0]), n_step=2, gamma=0.0)
+    assert buffer.get(buffer.index_of(np.arange(1))).data.reward.tolist() == [5]
+
+
+def test_a_nan_value_that_counts_still_shows():
+    t = jr.Transition(None, None, np.ones(2), np.array([0.5, 0]), None, None)
+    assert np.isnan(t.target(np.full(2, np.nan))).tolist() == [True, False]

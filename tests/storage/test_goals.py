@@ -170,3 +170,45 @@ MISTAKES = {
 def test_mistakes(message):
     with pytest.raises((TypeError, ValueError), match=message):
         MISTAKES[message]()
+
+
+def walk_to_3(discount=None, **options):
+    """One episode from 0 to 3, towards 9, and its three transitions."""
+
+    def seen(x):
+        return {"achieved_goal": x, "desired_goal": np.full_like(x, 9)}
+
+    x = np.arange(3)[:, None]
+    rollout = jr.Step(seen(x), x, 0.0 * x, x < 0, x == 2, seen(x + 1), discount=discount)
+    buffer = holding(rollout, keep_final_obs=True, **options)
+    return buffer, buffer.get(buffer.index_of(np.arange(3)))
+
+
+def test_hindsight_ignores_a_nan_reward_behind_a_zero_discount():
+    def reward_fn(achieved, desired):
+        return jnp.where(achieved == 1, 1.0, jnp.nan)
+
+    buffer, batch = walk_to_3(np.float32([[0], [1], [1]]), n_step=2)
+    t = jr.hindsight(buffer, batch, KEY, reward_fn, probability=1).data
+    assert (t.reward[0], t.discount[0]) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "goals", "next_goals"),
+    [
+        ({"frame_stack": 2, "padding": "repeat"}, [[3, 3]] * 3, [[3, 3]] * 3),
+        ({"frame_stack": 3}, [[0, 0, 3], [0, 3, 3], [3, 3, 3]], [[0, 3, 3], *[[3, 3, 3]] * 2]),
+        ({"frame_stack": {"achieved_goal": 2}}, [3] * 3, [3] * 3),
+    ],
+    ids=["repeat", "zero", "achieved only"],
+)
+def test_a_new_goal_is_stacked_as_the_actor_would_have_seen_it(options, goals, next_goals):
+    def reward_fn(achieved, desired):
+        assert achieved.shape == desired.shape == ()
+        return achieved - desired
+
+    buffer, batch = walk_to_3(**options)
+    t = jr.hindsight(buffer, batch, KEY, reward_fn, strategy="final", probability=1).data
+    assert t.obs["desired_goal"].tolist() == goals
+    assert t.next_obs["desired_goal"].tolist() == next_goals
+    assert t.reward.tolist() == [-2, -1, 0]

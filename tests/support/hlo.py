@@ -31,13 +31,14 @@ def compile_loop(kind, make, order, members=()):
     return compiled(loop, jax.eval_shape(make), steps, keys, donate_argnums=0)
 
 
-def large_copies(program, limit):
+def large_copies(program, limit, only_in_loops=False):
     """Copies of `limit` elements or more, outside the rank sampler's merge."""
     found = []
     for computation in program.as_text().split("\n\n"):
-        if "rank_merge" not in computation:
-            shapes = re.findall(r"= \w+\[([\d,]+)\]\S* copy\(", computation)
-            found += [shape for shape in shapes if math.prod(map(int, shape.split(","))) >= limit]
+        if "rank_merge" in computation or (only_in_loops and computation.startswith("ENTRY")):
+            continue
+        shapes = re.findall(r"= \w+\[([\d,]+)\]\S* copy\(", computation)
+        found += [shape for shape in shapes if math.prod(map(int, shape.split(","))) >= limit]
     return found
 
 

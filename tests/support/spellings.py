@@ -14,8 +14,8 @@ VERSION = jax.__version_info__[:2]
 # Whether XLA can be told to use its older code generator. Later versions abort on the flag.
 OLD_EMITTERS = VERSION == (0, 10)
 
-# On JAX 0.5.3, some CPU programs give wrong results once they are read back from the cache on disk.
-SOUND_CACHE = VERSION >= (0, 6)
+# Before JAX 0.6.1, a CPU reads a loop of unknown length back from disk as one of no turns.
+SOUND_CACHE = jax.__version_info__ >= (0, 6, 1)
 
 enable_x64 = jax.enable_x64 if VERSION >= (0, 8) else jax.experimental.enable_x64
 

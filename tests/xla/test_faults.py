@@ -1,14 +1,10 @@
 """Programs and their scratch memory stay in proportion to what was asked."""
 
-import tomllib
-from pathlib import Path
-
 import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from packaging.requirements import Requirement
 
 import jaxreplay as jr
 from tests.support.hlo import compiled
@@ -109,8 +105,66 @@ def test_many_environments_cost_no_more_without_priorities():
     assert scratch(jr.Uniform()) <= scratch(jr.Proportional()) <= 20e6
 
 
-def test_the_jaxlib_that_copies_in_a_scan_is_excluded():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    wanted = [r.specifier for r in map(Requirement, project["dependencies"]) if r.name == "jaxlib"]
-    allowed = [v for v in ("0.11.0", "0.11.1", "0.11.2") if all(v in each for each in wanted)]
-    assert allowed == ["0.11.0", "0.11.2"]
+def updates_of_large_arrays(function, *args):
+    """For each write into an array of 2**20 elements or more, how many rows it writes."""
+    found = []
+
+    def visit(jaxpr):
+        for equation in jaxpr.eqns:
+            name, operands = equation.primitive.name, [x.aval for x in equation.invars]
+            if name.startswith(("scatter", "dynamic_update")) and operands[0].size >= 2**20:
+                found.append(operands[1].size if name.startswith("scatter") else 1)
+            for inner in jax.tree.leaves(list(equation.params.values())):
+                if hasattr(inner := getattr(inner, "jaxpr", inner), "eqns"):
+                    visit(inner)
+
+    visit(jax.make_jaxpr(function)(*args).jaxpr)
+    return found
+
+
+@pytest.mark.parametrize("sampler", [jr.Uniform(), jr.Proportional(), jr.RankBased()], ids=type)
+@pytest.mark.parametrize("storage", ["items", "transitions", "sequences", "reservoir"])
+def test_no_write_is_of_a_single_row(storage, sampler):
+    """On jaxlib 0.11.1 such a write takes time in proportion to the array."""
+    example, one = {"action": np.zeros(16, np.float32)}, {"action": np.zeros((1, 16), np.float32)}
+    makers = {
+        "items": lambda: jr.item_buffer(example, 2**20, sampler=sampler),
+        "transitions": lambda: transitions(2**20, sampler=sampler, frame_stack=2),
+        "sequences": lambda: jr.sequence_buffer(
+            example, 2**20, num_envs=1, length=1, sampler=sampler
+        ),
+        "reservoir": lambda: jr.item_buffer(
+            example, 2**20, sampler=sampler, evict="reservoir", key=KEY
+        ),
+    }
+
+    def step(buffer):
+        buffer = buffer.add(steps(1) if storage == "transitions" else one)
+        batch = buffer.sample(KEY, 1)
+        action = batch.data.action if storage == "transitions" else batch.data["action"]
+        buffer = buffer.update_priorities(batch.index, batch.weight)
+        return buffer.update_data(batch.index, {"action": action})
+
+    rows = updates_of_large_arrays(step, jax.eval_shape(makers[storage]))
+    assert rows and min(rows) >= 2
+
+
+PASSES = {
+    "contents": lambda buffer: buffer.contents()[1].sum(),
+    "stats": lambda buffer: buffer.stats()["size"],
+    "epoch": lambda buffer: buffer.epoch(KEY, 64).slot.shape[0],
+    "get": lambda buffer: buffer.get(buffer.index_of(jnp.arange(2**18))).valid[:8].sum(),
+}
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("name", PASSES)
+def test_a_pass_over_all_slots_is_not_kept_alive_by_a_later_add(name):
+    def log_and_add(buffer, row):
+        logged = PASSES[name](buffer)
+        return buffer.add(row), logged
+
+    row = np.zeros(256, np.float32)  # 268 MB in all
+    buffer = jax.eval_shape(lambda: jr.item_buffer(row, 2**18, sampler=jr.Proportional()))
+    program = compiled(log_and_add, buffer, row, donate_argnums=0)
+    assert program.memory_analysis().temp_size_in_bytes < (2e6 if name == "contents" else 1e5)

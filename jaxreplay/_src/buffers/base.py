@@ -4,15 +4,15 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from flax import serialization
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxreplay._src.buffers.core import Core
-from jaxreplay._src.buffers.describe import describe, state_of
+from jaxreplay._src.buffers.describe import describe, fingerprint, state_of
 from jaxreplay._src.buffers.routing import Counted, Router
 from jaxreplay._src.buffers.stats import priority_stats
 from jaxreplay._src.buffers.weights import Normalize
@@ -28,11 +28,12 @@ _OUR_NAMES = {
     "can_add": "`buffer.size + n <= buffer.capacity`",
     "set_priorities": "update_priorities(batch.index, errors)",
     "experience": "contents()",
+    "replace": "add, update_data, with_alpha or clear, since a buffer's fields are private",
     "is_full": "`buffer.added >= buffer.capacity`",
 }
 
 
-class Buffer(struct.PyTreeNode):
+class Buffer:
     """An immutable replay buffer: a pytree whose methods return new buffers.
 
     Make one with `item_buffer`, `transition_buffer`, `sequence_buffer`, `mixture` or `sharded`.
@@ -54,6 +55,16 @@ class Buffer(struct.PyTreeNode):
     """
 
     _router: Router
+    _fingerprint: str
+
+    def __init__(self, router: Router, known_fingerprint: str | None = None) -> None:
+        vars(self).update(_router=router, _fingerprint=known_fingerprint or fingerprint(router))
+
+    def __init_subclass__(cls) -> None:
+        _register(cls)
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise AttributeError(f"cannot set {name!r}: a buffer is immutable.")
 
     @property
     def size(self) -> Array:
@@ -81,7 +92,7 @@ class Buffer(struct.PyTreeNode):
 
     @property
     def gamma(self) -> Array:
-        """A transition buffer's discount factor. A mixture's pools must agree on it.
+        """A transition buffer's discount factor. Reading it is an error if pools differ in it.
 
         Example:
             >>> step = jaxreplay.Step(0, 0, 0.0, False, False)
@@ -104,7 +115,7 @@ class Buffer(struct.PyTreeNode):
 
     @property
     def n_step(self) -> int:
-        """How many rewards a transition buffer sums. A mixture's pools must agree on it."""
+        """How many rewards a transition buffer sums. Reading it is an error if pools differ."""
         return self._setting("n_step")
 
     @property
@@ -140,13 +151,13 @@ class Buffer(struct.PyTreeNode):
 
     def sample(
         self,
-        key: chex.PRNGKey,
+        key: Array,
         batch_size: int,
         *,
-        beta: chex.Numeric = 1.0,
+        beta: ArrayLike = 1.0,
         normalize: Normalize = "batch",
-        gamma: chex.Numeric | None = None,
-        n_step: chex.Numeric | None = None,
+        gamma: ArrayLike | None = None,
+        n_step: ArrayLike | None = None,
     ) -> Batch:
         """Draw a batch. Prioritized batches are stratified, and any slice of one is unbiased.
 
@@ -290,7 +301,7 @@ class Buffer(struct.PyTreeNode):
             ([7, 8, 0], [True, True, False])
         """
         (signature,) = self._require("contents")
-        return self._router.read(Core.contents, axis=signature.BATCH_AXES - 1)
+        return self._router.survey(Core.contents, axis=signature.BATCH_AXES - 1)
 
     def stats(self) -> dict[str, Array]:
         """Scalars to log. It takes a pass over the buffer.
@@ -311,7 +322,7 @@ class Buffer(struct.PyTreeNode):
             index = jax.tree.map(lambda x: take(x, best), index)
         return self.get(index)
 
-    def epoch(self, key: chex.PRNGKey, batch_size: int) -> Index:
+    def epoch(self, key: Array, batch_size: int) -> Index:
         """Every example once, in random order, cut into minibatches for `get`.
 
         Returns:
@@ -420,7 +431,7 @@ class Buffer(struct.PyTreeNode):
         return arguments.integer(value, name, high=max(self.capacity, arguments.MAX_BATCH_SIZE))
 
     def _with(self, router: Router) -> Self:
-        return self.replace(_router=router)
+        return type(self)(router, self._fingerprint)
 
     def _total(self, read: Callable[[Core], Any]) -> Array:
         """A count, summed over pools and shards, in an array that outlives a donated buffer."""
@@ -455,6 +466,36 @@ class Buffer(struct.PyTreeNode):
 
 
 B = TypeVar("B", bound=Buffer)
+
+
+def _register(cls: type[Buffer]) -> None:
+    """Make `cls` a pytree whose one child, the router, has the fingerprint as its key.
+
+    Small leaves are packed into shared arrays, so buffers of different settings can have leaves
+    of the same shapes. Tools that go by keys, such as Orbax, then still tell them apart.
+    """
+    jax.tree_util.register_pytree_with_keys(
+        cls,
+        lambda x: ([(jax.tree_util.DictKey(x._fingerprint), x._router)], x._fingerprint),
+        lambda known, children: cls(*children, known),  # type: ignore[call-arg]
+        lambda x: ([x._router], x._fingerprint),
+    )
+
+    def from_state_dict(buffer: Buffer, state: dict[str, Any]) -> Buffer:
+        # Files from before there were fingerprints have the key "_router".
+        if (saved := state.get(buffer._fingerprint, state.get("_router"))) is None:
+            raise ValueError(
+                f"the saved buffer has other settings, shapes or dtypes than {buffer}. Restore it "
+                f"into one made with the same arguments, and change them with jaxreplay.transfer."
+            )
+        return buffer._with(serialization.from_state_dict(buffer._router, saved))
+
+    serialization.register_serialization_state(
+        cls, lambda x: {x._fingerprint: serialization.to_state_dict(x._router)}, from_state_dict
+    )
+
+
+_register(Buffer)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -494,13 +535,13 @@ def add(
 
 def sample(
     buffer: Buffer,
-    key: chex.PRNGKey,
+    key: Array,
     batch_size: int,
     *,
-    beta: chex.Numeric = 1.0,
+    beta: ArrayLike = 1.0,
     normalize: Normalize = "batch",
-    gamma: chex.Numeric | None = None,
-    n_step: chex.Numeric | None = None,
+    gamma: ArrayLike | None = None,
+    n_step: ArrayLike | None = None,
 ) -> Batch:
     """`buffer.sample`, for `jax.jit(jaxreplay.sample, static_argnames="batch_size")`.
 

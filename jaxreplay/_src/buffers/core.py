@@ -168,6 +168,9 @@ class Core(struct.PyTreeNode):
         slots = self._open_slots(index)
         return jnp.where(slots != NOWHERE, self.layout.steps_left(*self.layout.locate(slots)), 0)
 
+    def unpadded_frames(self, index: Index) -> Array:
+        return self.layout.view.unpadded_frames(self.layout, *self.layout.locate(index.slot))
+
     def ahead(self, index: Index, offset: Array) -> Batch:
         offset = jnp.broadcast_to(offset, offset.shape or index.slot.shape)
         lanes, left = self.layout, align(self.steps_left(index), offset)

@@ -1,6 +1,7 @@
 """Says what a buffer is, to people."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,12 @@ def arguments_of(core: Core) -> dict[str, Any]:
     options.pop("alpha", None)
     settings = vars(core.signature) | {"sampler": type(sampler).__name__} | options
     return {"storage": core.signature.STORAGE, **settings, "spec": core.signature.spec.leaves}
+
+
+def fingerprint(router: Router) -> str:
+    """A name that only buffers of the same settings, shapes and dtypes share, in any process."""
+    settings = router.names, router.shards, [arguments_of(core) for core in router.cores]
+    return f"settings_{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}"
 
 
 def describe(router: Router) -> str:

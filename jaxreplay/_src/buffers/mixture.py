@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxreplay._src.buffers.base import Buffer
@@ -60,6 +61,8 @@ class Mixture(Buffer):
             raise ValueError(
                 f"pool {name!r} is a {self.pools[name]}, and cannot be replaced by {buffer}."
             )
+        if _known_gamma(core) != _known_gamma(cores[i]):
+            _warn_if_gammas_differ(dict(zip(self.names, cores, strict=True)) | {name: core})
         cores[i] = core
         return self._with(self._router.replace(cores=tuple(cores)))
 
@@ -78,7 +81,7 @@ def mixture(pools: Mapping[str, Buffer], shares: Mapping[str, Any]) -> Mixture:
 
     Args:
         pools: Buffers by name. They may differ in capacity, storage and sampler, but must yield
-            examples of the same structure, shapes and dtypes.
+            examples of the same structure, shapes and dtypes. Different gammas draw a warning.
         shares: A number for each name, relative to their sum. May be 0, and may be traced.
 
     Example:
@@ -100,6 +103,7 @@ def mixture(pools: Mapping[str, Buffer], shares: Mapping[str, Any]) -> Mixture:
         pool._require("mixture")
         singles[name] = core
     _check_alike(singles)
+    _warn_if_gammas_differ(singles)
     stacked = _stack_shares(shares, tuple(pools))
 
     seen: set[int] = set()
@@ -131,6 +135,23 @@ def _check_alike(pools: dict[str, Core]) -> None:
                 f"{a} and {name!r} yields {b}. An item_buffer can hold another pool's examples: "
                 f"build it from one row of that pool's batch.data."
             )
+
+
+def _known_gamma(pool: Core) -> float | None:
+    """A transition pool's gamma, unless it is traced or abstract."""
+    gamma = pool.layout.view.gamma if pool.signature.STORAGE == "transitions" else None
+    known = isinstance(gamma, Array | np.ndarray) and not isinstance(gamma, jax.core.Tracer)
+    return float(np.asarray(gamma).flat[0]) if known else None
+
+
+def _warn_if_gammas_differ(pools: dict[str, Core]) -> None:
+    gammas = {name: x for name, pool in pools.items() if (x := _known_gamma(pool)) is not None}
+    if len(set(gammas.values())) > 1:
+        listed = ", ".join(f"{gamma:.7g} in {name!r}" for name, gamma in gammas.items())
+        arguments.warn(
+            f"the pools differ in gamma ({listed}), so a batch will mix their discounts. Give each "
+            f"constructor, and from_dataset, the same gamma, or pass one to sample."
+        )
 
 
 def _stack_shares(shares: Mapping[str, Any], names: tuple[str, ...]) -> Array:

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
-import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +19,7 @@ from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.storage.layout import Ask
 from jaxreplay._src.xla.arrays import select
-from jaxreplay._src.xla.compat import is_tracing, without_explicit_axes
+from jaxreplay._src.xla.compat import trace_of, without_explicit_axes
 
 Op = Callable[..., Any]  # a hashable function of a core and pytrees of arrays
 
@@ -56,7 +55,7 @@ class Router(struct.PyTreeNode):
 
     def write_at(self, op: Op, index: Index, *rows: PyTree) -> Self:
         new = self._write(op, index, rows, _last_axis(index), None, reads.before_write)
-        if is_tracing():  # free unless another write follows
+        if trace_of(new.cores[0].added):  # free unless another write follows
             new._noted(new._read(Core.rows, index, (), _last_axis(index)), _last_axis(index))
         return new
 
@@ -72,14 +71,24 @@ class Router(struct.PyTreeNode):
         """Every core's `op(core)`, joined along `axis`."""
         return self._noted(self._read(op, None, (), axis), axis)
 
+    def survey(self, op: Op, axis: int = 0) -> Any:
+        """`read`, for a pass over all slots. The next write does not wait for it.
+
+        Waiting would keep the whole pass in the program, even if little of its result is used.
+        """
+        return self._read(op, None, (), axis)
+
     def read_at(self, op: Op, index: Index, *rows: PyTree) -> Any:
-        return self._noted(self._read(op, index, rows, _last_axis(index)), _last_axis(index))
+        result = self._read(op, index, rows, _last_axis(index))
+        slots = self.shards * sum(core.layout.num_slots for core in self.cores)
+        is_survey = np.size(index.slot) >= slots
+        return result if is_survey else self._noted(result, _last_axis(index))
 
     def sample(self, key: Array, n: int, ask: Ask, beta: Array, normalize: Normalize) -> Batch:
         return self._noted(_sample(self, key, n, ask, beta, normalize), 0)
 
     def epoch(self, key: Array, batch_size: int) -> Index:
-        return self._noted(_epoch(self, key, batch_size), 1)
+        return _epoch(self, key, batch_size)
 
     def _noted(self, result: Any, axis: int) -> Any:
         for core in self.cores:
@@ -108,10 +117,7 @@ class Router(struct.PyTreeNode):
 
         def change(core: Core, index: Index | None, *args: PyTree) -> dict[str, Any]:
             new = op(core, *self._own(i, core, index), *args)
-            # A table on the host lists its writes, so its structure changes.
-            chex.assert_trees_all_equal_shapes_and_dtypes(
-                *(x.replace(table=None) for x in (core, new))
-            )
+            assert _array_types(new) == _array_types(core), "an operation changed an array's type"
             names = [
                 x.name for x in dataclasses.fields(core) if x.metadata.get("pytree_node", True)
             ]
@@ -204,6 +210,11 @@ class Router(struct.PyTreeNode):
 
     def shuffle(self, key: Array, batch_size: int) -> Index:
         return shuffled(self._read(Core.everything, None, (), 0), key, batch_size)
+
+
+def _array_types(core: Core) -> list[Any]:
+    # A table on the host lists its writes, so its structure changes.
+    return [(x.shape, x.dtype) for x in jax.tree.leaves(core.replace(table=None))]
 
 
 def _last_axis(index: Index) -> int:

@@ -23,7 +23,7 @@ def _summary(core: Core) -> dict[str, Array]:
 
 
 def priority_stats(router: Router) -> dict[str, Array]:
-    return _joined(router, router.read(_summary))
+    return _joined(router, router.survey(_summary))
 
 
 @jax.jit

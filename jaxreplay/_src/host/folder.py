@@ -1,7 +1,9 @@
 """A folder of memory-mapped files, which one memory owns for as long as it lives."""
 
+import contextlib
 import errno
 import math
+import mmap
 import os
 import re
 import shutil
@@ -12,6 +14,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 
+from jaxreplay._src.inputs.arguments import local_folder
 from jaxreplay._src.inputs.casts import DType
 from jaxreplay._src.inputs.spec import Shape
 
@@ -23,7 +26,7 @@ class Folder:
     """The files mean nothing without the memory's bookkeeping, so they go when it does."""
 
     def __init__(self, path: os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser().resolve()
+        self.path = local_folder(path)
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"store must be a folder, but {self.path} is a file.")
         self.path.mkdir(parents=True, exist_ok=True)
@@ -56,27 +59,31 @@ class Folder:
             raise full
         descriptor, name = tempfile.mkstemp(_SUFFIX, _PREFIX, self.path)
         try:
-            # Without reserved blocks, a disk that fills up later would kill us with SIGBUS.
-            if hasattr(os, "posix_fallocate"):  # on Linux
-                os.posix_fallocate(descriptor, 0, size)
-            mapped = np.memmap(name, dtype, "r+", shape=shape)
+            with open(descriptor, "r+b") as file:
+                # Without reserved blocks, a disk that fills up later would kill us with SIGBUS.
+                if hasattr(os, "posix_fallocate"):  # on Linux
+                    os.posix_fallocate(descriptor, 0, size)
+                file.truncate(size)
+                mapping = mmap.mmap(descriptor, size)
         except OSError as error:
             os.unlink(name)
             if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise full from error
             raise
-        finally:
-            os.close(descriptor)
-        weakref.finalize(mapped, _remove, Path(name), os.getpid())
-        return np.asarray(mapped)
+        array = np.ndarray(shape, dtype, mapping)
+        # At exit a thread may still be using the array, so its mapping must stay open then.
+        weakref.finalize(array, _remove, mapping, Path(name), os.getpid()).atexit = False
+        return array
 
 
 def _sweep(path: Path) -> None:
     for file in path.glob(f"{_PREFIX}*{_SUFFIX}"):
-        file.unlink(missing_ok=True)
+        with contextlib.suppress(PermissionError):  # Windows keeps a file while it is mapped
+            file.unlink(missing_ok=True)
 
 
-def _remove(file: Path, owner: int) -> None:
+def _remove(mapping: mmap.mmap, file: Path, owner: int) -> None:
+    mapping.close()
     if os.getpid() == owner:  # and not an environment's forked worker
         file.unlink(missing_ok=True)
 

@@ -45,6 +45,8 @@ class Live:
     def read(self, op: Op, axis: int = 0) -> Any:
         return self._owner.read((_read, op, axis))
 
+    survey = read
+
     def read_at(self, op: Op, index: Index, *rows: PyTree) -> Any:
         return self._owner.read((_read_at, op), index, *rows)
 

@@ -262,7 +262,7 @@ class ReplayMemory:
         raise TypeError("a ReplayMemory cannot be copied or pickled. Use its snapshot or save.")
 
     def _operations(self) -> list[str]:
-        return [x for x in dir(type(self._owner.like)) if x[0] != "_" and x != "replace"]
+        return [x for x in dir(type(self._owner.like)) if x[0] != "_"]
 
     def _forward(self, name: str, *args: Any, **kwargs: Any) -> Any:
         with self._lock:

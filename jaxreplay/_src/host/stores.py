@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.constructors import item_buffer, sequence_buffer, transition_buffer
@@ -192,7 +193,7 @@ def _bytes(tree: PyTree) -> int:
 def _check_room(like: PyTree) -> None:
     """A CPU would grant more than it has, and have the process killed for using it."""
     limit = (jnp.zeros(()).devices().pop().memory_stats() or {}).get("bytes_limit")
-    limit = limit or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    limit = limit or psutil.virtual_memory().total
     if _bytes(like) > limit:
         raise _too_large(f"it takes {_bytes(like) / 1e9:,.1f} GB of {limit / 1e9:,.1f}")
 

@@ -7,10 +7,13 @@ import numpy as np
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from jaxreplay._src.constructors import transition_buffer
 from jaxreplay._src.frames import autoreset_mode
 from jaxreplay._src.host.memory import ReplayMemory
 from jaxreplay._src.host.recorder import Recorder
 from jaxreplay._src.inputs.signature import Autoreset
+
+_OPTIONS = {"store", "seed", *(transition_buffer.__kwdefaults__ or ()), "autoreset"}
 
 
 class _Recording:
@@ -73,6 +76,12 @@ def wrap(env: Any, capacity: int, options: dict[str, Any]) -> tuple[Any, ReplayM
         raise TypeError(
             f"record takes what gymnasium.make or make_vec returns, got {type(env).__name__}. For "
             f"other environments, add jaxreplay.Step's to a ReplayMemory yourself."
+        )
+    if unknown := sorted(options.keys() - _OPTIONS):
+        raise TypeError(
+            f"record has no option {unknown[0]!r}. It stores transitions, reads the rest from the "
+            f"environment, and takes {', '.join(sorted(_OPTIONS))}. For windows, add steps to "
+            f"ReplayMemory(jaxreplay.sequence_buffer, ...) yourself."
         )
     wrapped = (RecordVector if isinstance(env, VectorEnv) else Record)(env, capacity, options)  # type: ignore[arg-type]
     return wrapped, wrapped._recorder.memory

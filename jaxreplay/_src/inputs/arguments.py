@@ -2,8 +2,11 @@
 
 import math
 import operator
+import os
+import re
 import sys
 import warnings
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -101,3 +104,13 @@ def random_key(key: Any) -> Array:
         f"key must be one PRNG key, such as jax.random.key(0), got {came}. It comes before the "
         f"batch size; for many keys, use jax.vmap."
     )
+
+
+def local_folder(path: str | os.PathLike[str], *, reading: bool = False) -> Path:
+    """`path` made absolute, unless it is a URL. If `reading`, any folder that exists will do."""
+    text = os.fspath(path)
+    # pathlib turns "s3://bucket" into "s3:/bucket". One letter before the colon is a drive.
+    is_url = "://" in text or re.match(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]", text)
+    if is_url and not (reading and os.path.isdir(text)):
+        raise ValueError(f"{path} is a URL. Use a local or mounted folder.")
+    return Path(path).expanduser().resolve()

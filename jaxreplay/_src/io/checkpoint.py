@@ -10,6 +10,7 @@ import jax
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.sharded import Shards
+from jaxreplay._src.inputs.arguments import local_folder
 from jaxreplay._src.io import containers, content, folders, formats
 from jaxreplay._src.io.folders import Manifest
 from jaxreplay._src.io.members import Members
@@ -77,14 +78,14 @@ def load(path: PathLike, like: Buffer | None = None) -> Buffer:
         [7]
     """
     if like is None:
-        return _load(_root(path), None, None)[0]
+        return _load(_root(path, reading=True), None, None)[0]
     _check_buffer(like, "like")
     return load_split(path, like, Outside.nothing(like))[0]
 
 
 def save_split(path: PathLike, buffer: Buffer, outside: Outside, notes: Notes) -> None:
     """`save`, for a buffer that may keep some leaves on the host."""
-    root, like = _root(path), outside.like._router
+    root, like = _root(path, reading=False), outside.like._router
     if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(buffer)):
         raise TypeError("save needs a buffer with real contents. Call it outside jit and vmap.")
     described = {
@@ -107,7 +108,7 @@ def save_split(path: PathLike, buffer: Buffer, outside: Outside, notes: Notes) -
 
 def load_split(path: PathLike, buffer: B, outside: Outside) -> tuple[B, Notes]:
     """`load`, which overwrites the host's columns once the whole checkpoint has been verified."""
-    return _load(_root(path), buffer, outside)
+    return _load(_root(path, reading=True), buffer, outside)
 
 
 def _load(root: Path, like: Any, given: Outside | None) -> tuple[Any, Notes]:
@@ -129,7 +130,7 @@ def _load(root: Path, like: Any, given: Outside | None) -> tuple[Any, Notes]:
             raise
         if len(set(team.gather(manifest["folder"]))) == 1:
             router = content.restore(buffer._router, read)
-            return buffer.replace(_router=router), manifest.get("notes", {})
+            return buffer._with(router), manifest.get("notes", {})
 
 
 def _check_settings(root: Path, manifest: Manifest, like: Buffer) -> None:
@@ -147,7 +148,11 @@ def _check_buffer(buffer: Any, name: str) -> None:
         raise TypeError(f"{name}, after the path, must be a buffer, got {type(buffer).__name__}.")
 
 
-def _root(path: PathLike) -> Path:
-    if "://" in os.fspath(path):
-        raise ValueError(f"{path} is a URL. Use a local or mounted folder.")
-    return Path(path).expanduser().resolve()
+def _root(path: PathLike, *, reading: bool) -> Path:
+    root = local_folder(path, reading=reading)
+    if "\\" in root.as_posix():  # TensorStore takes it for a separator on every system
+        raise ValueError(
+            f"{root} has a backslash in a name, which a checkpoint's path cannot have. Separate "
+            f"folders with a slash, or join them with pathlib."
+        )
+    return root

@@ -91,7 +91,7 @@ def from_dataset(
         # Waiting keeps chunks from piling up, while the next is read during this one's write.
         core = _append(jax.block_until_ready(core), piece, count)
     core = jax.block_until_ready(core).replace(added=jnp.int32(source.steps))
-    return buffer.replace(_router=buffer._router.replace(cores=(core,)))
+    return buffer._with(buffer._router.replace(cores=(core,)))
 
 
 def _source(data: Any, layout: str, extras: str | Sequence[str]) -> Source:

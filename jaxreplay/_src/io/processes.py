@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -20,7 +20,16 @@ class Team(NamedTuple):
 
     @classmethod
     def of(cls, members: Members) -> Self:
-        return cls(members.sharding is not None and not members.sharding.is_fully_addressable)
+        if members.sharding is None or members.sharding.is_fully_addressable:
+            return cls(shared=False)
+        devices: Any = members.sharding.device_set
+        holders = sorted({device.process_index for device in devices})
+        if len(holders) < jax.process_count():
+            raise ValueError(
+                f"this buffer lies in the processes {holders}, but save and load need a mesh that "
+                f"spans all {jax.process_count()} processes of the run, or only one."
+            )
+        return cls(shared=True)
 
     @property
     def leads(self) -> bool:

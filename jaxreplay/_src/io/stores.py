@@ -38,8 +38,11 @@ def _bits(dtype: DType) -> np.dtype:
     return np.dtype(f"u{dtype.itemsize}") if narrow else dtype
 
 
-def _kvstore(folder: Path) -> dict[str, str]:
-    return {"driver": "file", "path": f"{folder.as_posix()}/"}
+def _kvstore(folder: Path) -> dict[str, Any]:
+    # Some file systems have no locks. Ours are not needed: each chunk has one writer, and a file
+    # is still replaced in one step.
+    unlocked = {"file_io_locking": {"mode": "none"}}
+    return {"driver": "file", "path": f"{folder.as_posix()}/", **unlocked}
 
 
 @contextlib.contextmanager

@@ -53,7 +53,7 @@ def transfer(source: Buffer, target: B) -> B:
     for core, name in zip(old.cores, old.names or [None], strict=True):
         i = new.position(name)
         cores[i] = _Move(Members.of(old), core, Members.of(new), cores[i]).run()
-    return target.replace(_router=new.replace(cores=tuple(cores)))
+    return target._with(new.replace(cores=tuple(cores)))
 
 
 def _check(source: Any, target: Any) -> None:

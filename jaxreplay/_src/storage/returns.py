@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.xla.arrays import align, running_products, zero_unless
+from jaxreplay._src.xla.arrays import align, running_products, times_or_zero, zero_unless
 
 
 def returns(
@@ -13,24 +13,30 @@ def returns(
 ) -> tuple[PyTree, PyTree]:
     """The reward and the discount of each transition.
 
+    Steps that do not count, or that follow a discount of 0, may hold anything, NaN included.
+
     Args:
-        rewards: `[batch, steps, ...]`. Those that do not count may hold anything, NaN included.
+        rewards: `[batch, steps, ...]`.
         discounts: None, `[batch, steps]`, or like the rewards.
         counts: bool[batch, steps], true for the first steps of each row.
         goes_on: bool[batch]: whether to bootstrap.
-        gamma: A scalar.
+        gamma: A scalar, or one for each row.
     """
 
     def under(discount: Array | None, rewards: PyTree) -> tuple[PyTree, Array]:
-        factors = gamma if discount is None else gamma * zero_unless(counts, discount)
-        products = running_products(jnp.where(align(counts, factors), factors, 1), 1)
+        factors = align(gamma, counts if discount is None else discount)
+        if discount is not None:
+            factors *= zero_unless(counts, discount)
+        factors = jnp.where(align(counts, factors), factors, 1)
+        if discount is not None and counts.shape[1] > 1:
+            after_zero = running_products((factors != 0).astype(factors.dtype), 1) == 0
+            factors = jnp.where(after_zero & ~jnp.isfinite(factors), 0, factors)
+        products = running_products(factors, 1)
         before = jnp.concatenate([jnp.ones_like(products[:, :1]), products[:, :-1]], 1)
 
         def total(reward: Array) -> Array:
-            weight, reward = align(before, reward).astype(reward.dtype), zero_unless(counts, reward)
-            if discount is not None:  # what follows a discount of 0 may hold anything too
-                reward = jnp.where((weight != 0) | jnp.isfinite(reward), reward, 0)
-            return (weight * reward).sum(1)
+            weight = align(before, reward).astype(reward.dtype)
+            return times_or_zero(weight, zero_unless(counts, reward)).sum(1)
 
         return jax.tree.map(total, rewards), zero_unless(goes_on, products[:, -1])
 

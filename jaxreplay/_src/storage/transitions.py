@@ -136,6 +136,11 @@ class Transitions(View):
     def as_added(self, lanes: Lanes, data: Step, held: Array) -> tuple[Step, Array]:
         return as_added(self.signature, lanes, data, held, self.resetting)
 
+    def unpadded_frames(self, lanes: Lanes, env: Array, at: Array) -> Array:
+        """How many of the newest frames in each row's stack are not padding of zeros."""
+        past = self.reach.past if self.signature.padding == "repeat" else lanes.past(env, at)
+        return jnp.broadcast_to(jnp.asarray(past + 1, jnp.int32), at.shape)
+
     def _observation(
         self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array
     ) -> PyTree:

@@ -180,7 +180,7 @@ class RankIndex(struct.PyTreeNode):
         new = index.num_slots + used + iota(n)
         if present:
             slots = after(slots, old)
-            entry_of = put(index.entry_of, slots, NOWHERE).at[slots].min(new, mode="drop")
+            entry_of = put(put(index.entry_of, slots, NOWHERE), slots, new, lax.scatter_min)
             alive = (slots != NOWHERE) & (take_few(entry_of, slots) == new)
             index = index._kill(only(alive, old))
         else:

@@ -8,6 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from jaxreplay._src.xla.compat import TRANSPOSES_FOR_SHARED_INDICES
 
 T = TypeVar("T")
 # Fills the unused places of a fixed-size list of indices. It lies past the end of every array, so
@@ -30,6 +33,8 @@ def take(array: Array, index: Array) -> Array:
         # A single read becomes a slice, which XLA repeats in later kernels, after the next write,
         # and so copies the array for. A gather of two stays where it is.
         return take(array, jnp.stack([index, index + 1]))[0]
+    if array.size > _SMALL:
+        index = _batched_with(index, array)
     # What `array.at[index].get(mode="clip")` does, at a fraction of the time to trace.
     numbers = lax.GatherDimensionNumbers(
         tuple(range(index.ndim, index.ndim + array.ndim - 1)), (0,), (0,)
@@ -52,11 +57,36 @@ def put(
     `how` may be another scatter, such as `lax.scatter_add`.
     """
     values = jnp.broadcast_to(jnp.asarray(values, array.dtype), (*index.shape, *array.shape[1:]))
-    if array.size > _SMALL and index.size == 1 and not hints:
-        # XLA copies the array if a single write is followed by a reshape. Two writes stay put.
-        index, values = jnp.stack([index, index * 0 - 1]), jnp.stack([values, values])
+    if array.size > _SMALL:
+        if index.size == 1:
+            # XLA copies the array if a single write is followed by a reshape, and jaxlib 0.11.1
+            # takes time in proportion to the array for one. So add a second, which is dropped.
+            dropped = jnp.full_like(index, NOWHERE - 1)
+            index, values = jnp.stack([index, dropped]), jnp.stack([values, values])
+        index = _batched_with(index, (array, values))
     numbers = lax.ScatterDimensionNumbers(tuple(range(index.ndim, values.ndim)), (0,), (0,))
     return how(array, lax.expand_dims(index, [index.ndim]), values, numbers, mode="drop", **hints)
+
+
+def _batched_with(index: Array, others: Any) -> Array:
+    """`index`, unchanged, except that a `vmap` over any of `others` also batches it.
+
+    Indices that all members share refer to the second axis of a batched array. Older versions of
+    XLA then transpose the whole array around each read and write, on a CPU.
+    """
+    return _spread(index, lax.stop_gradient(others)) if TRANSPOSES_FOR_SHARED_INDICES else index
+
+
+@custom_vmap
+def _spread(index: Array, others: Any) -> Array:
+    return index
+
+
+@_spread.def_vmap
+def _(members: int, batched: Any, index: Array, others: Any) -> tuple[Array, bool]:
+    if not batched[0]:
+        index = jnp.broadcast_to(index, (members, *index.shape))
+    return _spread(index, others), True
 
 
 def put_distinct(array: Array, index: Array, values: Array) -> Array:
@@ -122,6 +152,11 @@ def running_products(x: Array, axis: int) -> Array:
         return lax.cumprod(x, axis)
     factors = lax.split(x, [1] * x.shape[axis], axis)
     return jnp.concatenate(list(itertools.accumulate(factors, lax.mul)), axis)
+
+
+def times_or_zero(weight: Array, value: Array) -> Array:
+    """`weight * value`, except that a weight of 0 gives 0 for a NaN or infinite value too."""
+    return weight * jnp.where((weight != 0) | jnp.isfinite(value), value, jnp.zeros_like(value))
 
 
 def iota(size: int) -> Array:

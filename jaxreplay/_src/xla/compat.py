@@ -2,12 +2,15 @@
 
 import contextlib
 import functools
+import inspect
+import os
+import re
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 from jax import Array, lax
-from jax._src.core import trace_state_clean
 from jax.extend.core import Primitive
 from jax.interpreters import batching
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -15,6 +18,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 T = TypeVar("T")
 _VERSION = jax.__version_info__
 
+# Whether a CPU transposes a batched array to read or write it at indices that are not batched.
+TRANSPOSES_FOR_SHARED_INDICES = _VERSION < (0, 9)
 # Whether the CPU compiler turns a small loop into one function, on one thread.
 COMPILES_LOOPS_WHOLE = _VERSION >= (0, 12)
 # Whether it leaves a gather of a batch's rows on one thread, where reading ahead pays.
@@ -29,7 +34,9 @@ _CHAINED: tuple[dict[str, Any], ...] = (
 @functools.cache
 def one_thread_options() -> dict[str, Any]:
     """Options for `jit` under which a CPU neither splits kernels nor runs many side by side."""
-    unsplit = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    # This option replaces the flag of the same name, so it repeats what the user put there.
+    theirs = re.findall(r"--xla_disable_hlo_passes=['\"]?([^\s'\"]+)", os.getenv("XLA_FLAGS", ""))
+    unsplit = {"xla_disable_hlo_passes": ",".join([*theirs, "cpu-parallel-task-assigner"])}
     options: dict[str, Any] = unsplit if _VERSION >= (0, 7, 2) else {}
     for schedule in _CHAINED:
         # XLA renames its options without notice, and refuses one that it does not know.
@@ -37,6 +44,13 @@ def one_thread_options() -> dict[str, Any]:
             jax.jit(lambda: None).lower().compile(schedule)
             return options | schedule
     return options
+
+
+def cache_breaks_loops() -> bool:
+    """Whether a CPU's loops of unknown length may be read from disk as loops of no turns."""
+    config: Any = jax.config
+    cached = config.jax_enable_compilation_cache and config.jax_compilation_cache_dir
+    return _VERSION < (0, 6, 1) and bool(cached)
 
 
 def varying_axes(tree: Any) -> frozenset[Any]:
@@ -117,17 +131,17 @@ def without_explicit_axes(function: Callable[..., T], *args: Any) -> T:
         return function(*args)
     kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
     axes = tuple(name for name, kind in kinds if kind == AxisType.Explicit)
-    if _VERSION < (0, 7):
+    if _VERSION < (0, 7) or not hasattr(jax.sharding, "use_abstract_mesh"):
         raise NotImplementedError(
-            "a buffer that is not `sharded` needs JAX 0.7 or later to work on a mesh with Explicit "
-            "axes. Upgrade JAX, or make the axes Auto."
+            "a buffer that is not `sharded` needs JAX 0.7.2 or later to work on a mesh with "
+            "Explicit axes. Upgrade JAX, or make the axes Auto."
         )
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, axes=axes, out_sharding=PartitionSpec())(*args)
 
 
 def wrap_key_data(bits: Array, dtype: Any) -> Array:
-    if _VERSION >= (0, 10):
+    if "dtype" in inspect.signature(jax.random.wrap_key_data).parameters:
         return jax.random.wrap_key_data(bits, dtype=dtype)
     return jax.random.wrap_key_data(bits, impl=dtype._impl)
 
@@ -144,12 +158,27 @@ def bind(equation: Any, inputs: list[Any]) -> list[Any]:
 
 def is_tracing() -> bool:
     """Whether the caller runs inside any transformation."""
-    return not trace_state_clean()
+    try:
+        return not jax._src.core.trace_state_clean()
+    except AttributeError:
+        _warn_of_rename("trace_state_clean", "a ReplayMemory cannot refuse to be used inside jit")
+        return False
 
 
 def trace_of(value: Any) -> Any:
     """The transformation that is tracing `value`, or None."""
-    return getattr(value, "_trace", None)
+    try:
+        return value._trace if isinstance(value, jax.core.Tracer) else None
+    except AttributeError:
+        _warn_of_rename("Tracer._trace", "an add that follows a sample may copy the buffer")
+        return None
+
+
+def _warn_of_rename(private_name: str, consequence: str) -> None:
+    warnings.warn(
+        f"JAX {jax.__version__} has no {private_name}, so {consequence}. Upgrade jaxreplay.",
+        stacklevel=2,
+    )
 
 
 def register_check(primitive: Primitive, check: Callable[..., Any]) -> bool:

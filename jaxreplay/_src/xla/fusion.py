@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxreplay._src.xla.arrays import NOWHERE, count, put, take
-from jaxreplay._src.xla.compat import COMPILES_LOOPS_WHOLE, vary, varying_axes
+from jaxreplay._src.xla.compat import COMPILES_LOOPS_WHOLE, cache_breaks_loops, vary, varying_axes
 
 T = TypeVar("T")
 _LITTLE = 4096  # elements
@@ -167,8 +167,18 @@ def once_if(condition: Array, change: Callable[[T], T], state: T) -> T:
     member needs it.
     """
     axes = varying_axes((condition, state))
-    return lax.while_loop(
-        lambda carry: carry[0],
-        lambda carry: vary((jnp.zeros((), bool), change(carry[1])), axes),
-        vary((condition, state), axes),
-    )[1]
+
+    def by_loop(condition: Array, state: T) -> T:
+        return lax.while_loop(
+            lambda carry: carry[0],
+            lambda carry: vary((jnp.zeros((), bool), change(carry[1])), axes),
+            (condition, state),
+        )[1]
+
+    def by_cond(condition: Array, state: T) -> T:
+        return lax.cond(condition, lambda x: vary(change(x), axes), lambda x: x, state)
+
+    condition, state = vary((condition, state), axes)
+    if cache_breaks_loops():
+        return by_platform(condition, state, cpu=by_cond, default=by_loop)
+    return by_loop(condition, state)

@@ -7,11 +7,11 @@ from jaxreplay._src.buffers.sharded import sharded
 from jaxreplay._src.constructors import item_buffer, sequence_buffer, transition_buffer
 from jaxreplay._src.frames import FrameHistory, frame_history
 from jaxreplay._src.hindsight import hindsight
-from jaxreplay._src.host.memory import ReplayMemory
 from jaxreplay._src.inputs.pad import pad
 from jaxreplay._src.io.checkpoint import load, save
 from jaxreplay._src.io.datasets import from_dataset
 from jaxreplay._src.io.transfer import transfer
+from jaxreplay._src.memory.memory import ReplayMemory
 from jaxreplay._src.records import Batch, Index, Step, Transition
 from jaxreplay._src.sampling.base import Sampler
 from jaxreplay._src.sampling.proportional import Proportional

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxreplay._src.host.memory import ReplayMemory as _ReplayMemory
+from jaxreplay._src.memory.memory import ReplayMemory as _ReplayMemory
 
 __all__ = ["record"]
 
@@ -38,6 +38,6 @@ def record(env: Any, capacity: int, **options: Any) -> tuple[Any, _ReplayMemory]
             f"record needs Gymnasium 1.0 or later, but this is {gymnasium.__version__}. Upgrade "
             f"it, or add jaxreplay.Step's to a ReplayMemory yourself."
         )
-    from jaxreplay._src.host.wrappers import wrap
+    from jaxreplay._src.gymnasium.wrappers import wrap
 
     return wrap(env, capacity, options)

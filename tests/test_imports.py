@@ -20,7 +20,8 @@ LAYERS = [
     "buffers",
     "constructors hindsight",
     "io",
-    "host flashbax",
+    "memory flashbax",
+    "gymnasium",
 ]
 
 

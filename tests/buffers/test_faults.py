@@ -162,5 +162,5 @@ def test_a_buffer_has_no_fields_to_replace():
     assert "replace" not in dir(buffer)
     with pytest.raises(AttributeError, match="fields are private"):
         buffer.replace(capacity=8)
-    with pytest.raises(AttributeError, match="immutable"):
+    with pytest.raises(AttributeError, match="cannot assign"):
         buffer.size = 3

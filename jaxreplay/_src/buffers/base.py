@@ -1,5 +1,6 @@
 """The operations that every buffer has. Each checks its arguments, and calls the router."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
@@ -13,7 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.describe import describe, fingerprint, state_of
-from jaxreplay._src.buffers.routing import Counted, Router
+from jaxreplay._src.buffers.routing import Change, Counted, Router
 from jaxreplay._src.buffers.stats import priority_stats
 from jaxreplay._src.buffers.weights import Normalize
 from jaxreplay._src.inputs import arguments
@@ -33,6 +34,7 @@ _OUR_NAMES = {
 }
 
 
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Buffer:
     """An immutable replay buffer: a pytree whose methods return new buffers.
 
@@ -62,9 +64,6 @@ class Buffer:
 
     def __init_subclass__(cls) -> None:
         _register(cls)
-
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
-        raise AttributeError(f"cannot set {name!r}: a buffer is immutable.")
 
     @property
     def size(self) -> Array:
@@ -137,17 +136,7 @@ class Buffer:
                 environment did not step.
             pool: Required by a mixture.
         """
-        position = self._router.position(pool)
-        items, shape = self._require("add")[position].items(items, self._router.shards)
-        if priority is not None:
-            priority = arguments.per_row(priority, "priority", shape, np.float32)
-        if mask is not None:
-            mask = arguments.per_row(mask, "mask", shape, bool)
-        self._router.check_split(shape, "what you add")
-        axis = len(shape) - 1
-        return self._with(
-            self._router.write(Core.add, items, priority, mask, axis=axis, pool=position)
-        )
+        return self._apply(self._check_add(items, priority, mask, pool)[0])
 
     def sample(
         self,
@@ -205,9 +194,7 @@ class Buffer:
             )
         if mask is not None:
             mask = arguments.per_row(mask, "mask", priorities.shape, bool)
-        return self._with(
-            self._router.update_at(Core.update_priorities, checked, priorities, mask, drawn=index)
-        )
+        return self._apply(Change(Core.update_priorities, (priorities, mask), checked), index)
 
     def get(self, index: Index) -> Batch:
         """The examples that `index` names, with weight 1; invalid where they have left."""
@@ -342,7 +329,7 @@ class Buffer:
     def with_alpha(self, alpha: Any) -> Self:
         """The same contents under another exponent. `Proportional` takes a pass over its slots."""
         self._require("with_alpha")
-        return self._with(self._router.write(Core.with_alpha, arguments.real(alpha, "alpha")))
+        return self._apply(Change(Core.with_alpha, (arguments.real(alpha, "alpha"),)))
 
     def clear(self, *, where: Any = True, pool: str | None = None) -> Self:
         """Empty the buffer, and reset the default priority, if `where`, which may be traced.
@@ -352,7 +339,7 @@ class Buffer:
         self._require("clear")
         where = arguments.per_row(where, "where", (), bool)
         position = None if pool is None else self._router.position(pool)
-        return self._with(self._router.write(Core.clear, where, pool=position))
+        return self._apply(Change(Core.clear, (where,), pool=position))
 
     def peek(self, n: int) -> Batch:
         """An item buffer's `n` oldest, in order, with weight 1; invalid beyond `size`."""
@@ -362,7 +349,7 @@ class Buffer:
     def pop(self, n: int) -> tuple[Self, Batch]:
         """The buffer without its `n` oldest items, and those items as `peek` gives them."""
         batch = self.peek(n)
-        return self._with(self._router.write_at(Core.drop_oldest, batch.index)), batch
+        return self._apply(Change(Core.drop_oldest, index=batch.index)), batch
 
     def end_episodes(self, *, where: Any = True, final_obs: PyTree = None) -> Self:
         """Truncate the open episodes, when you reset environments by hand or resume a run.
@@ -373,8 +360,8 @@ class Buffer:
                 added. Without them, each such step is only bootstrapped from, not drawn.
         """
         (signature,) = self._require("end_episodes")
-        ending = signature.ending(where, final_obs, self._router.shards)
-        return self._with(self._router.write(Core.end_episodes, *ending, axis=0))
+        where, final_obs = signature.ending(where, final_obs, self._router.shards)
+        return self._apply(Change(Core.end_episodes, (final_obs, where), axis=0, data_axes=1))
 
     def update_data(self, index: Index, values: PyTree, *, mask: Any = None) -> Self:
         """Overwrite some leaves of stored examples, such as rewards or recurrent states.
@@ -419,7 +406,24 @@ class Buffer:
     def _update_data(self, index: Index, values: PyTree, mask: Any, name: str) -> Self:
         for signature in self._require("update_data"):  # every pool must be able to take them
             checked = signature.values(values, mask, np.shape(index.slot), name)
-        return self._with(self._router.write_at(Core.update_data, index, *checked))
+        axes = len(signature.value_axes(np.shape(index.slot)))
+        return self._apply(Change(Core.update_data, checked, index, data_axes=axes))
+
+    def _check_add(
+        self, items: PyTree, priority: Any, mask: Any, pool: str | None, on_host: bool = False
+    ) -> tuple[Change, tuple[int, ...]]:
+        """An add and its batch axes. If `on_host`, see `Signature.items`."""
+        position = self._router.position(pool)
+        items, shape = self._require("add")[position].items(items, self._router.shards, on_host)
+        if priority is not None:
+            priority = arguments.per_row(priority, "priority", shape, np.float32, on_host)
+        if mask is not None:
+            mask = arguments.per_row(mask, "mask", shape, bool, on_host)
+        self._router.check_split(shape, "what you add")
+        return Change(Core.add, (items, priority, mask), None, len(shape) - 1, position), shape
+
+    def _apply(self, change: Change, drawn: Index | None = None) -> Self:
+        return self._with(self._router.apply(change, drawn))
 
     def _setting(self, name: str) -> Any:
         value, *others = (getattr(x, name) for x in self._require(name, stacked=True))

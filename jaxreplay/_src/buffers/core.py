@@ -63,7 +63,14 @@ class Core(struct.PyTreeNode):
         new = new.replace(added=saturating_add(self.added, math.prod(shape)))
         return new.adopt(self.layout.place(items, shape, mask, offered), offered)
 
-    def end_episodes(self, where: Array, final_obs: PyTree) -> Self:
+    def add_padded(
+        self, items: PyTree, priority: Array | None, mask: Array, is_real: Array
+    ) -> Self:
+        """`add`, except that only the rows that are real count in `added`."""
+        added = saturating_add(self.added, count(is_real))
+        return self.add(items, priority, mask).replace(added=added)
+
+    def end_episodes(self, final_obs: PyTree, where: Array) -> Self:
         new, offered = self.admit(None, jnp.ones(1, bool))
         return new.adopt(self.layout.end_episodes(where, final_obs), offered)
 

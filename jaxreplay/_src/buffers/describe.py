@@ -17,7 +17,8 @@ def arguments_of(core: Core) -> dict[str, Any]:
     sampler: Any = core.selector.sampler
     options = {x.name: getattr(sampler, x.name) for x in dataclasses.fields(sampler)}
     options.pop("alpha", None)
-    settings = vars(core.signature) | {"sampler": type(sampler).__name__} | options
+    fields = {x.name: getattr(core.signature, x.name) for x in dataclasses.fields(core.signature)}
+    settings = fields | {"sampler": type(sampler).__name__} | options
     return {"storage": core.signature.STORAGE, **settings, "spec": core.signature.spec.leaves}
 
 

@@ -35,6 +35,18 @@ class Counted:
         return self.op(core, self.n)
 
 
+class Change(struct.PyTreeNode):
+    """A write whose arguments have been checked: `op(core, index, *args)`, or without an index."""
+
+    op: Op = struct.field(pytree_node=False)
+    args: tuple[PyTree, ...] = ()
+    index: Index | None = None
+    axis: int | None = struct.field(pytree_node=False, default=None)  # which shards split
+    pool: int | None = struct.field(pytree_node=False, default=None)  # None: every pool
+    # If `args[0]` is data for the table, how many batch axes it has.
+    data_axes: int | None = struct.field(pytree_node=False, default=None)
+
+
 class Router(struct.PyTreeNode):
     """Holds a buffer's cores. The defaults serve a single one; pools and shards override them.
 
@@ -47,24 +59,19 @@ class Router(struct.PyTreeNode):
 
     REFUSALS: ClassVar[Mapping[str, str]] = {}  # by operation
 
-    def write(
-        self, op: Op, *args: PyTree, axis: int | None = None, pool: int | None = None
-    ) -> Self:
-        """Replace every core, or one pool, by `op(core, *args)`."""
-        return self._write(op, None, args, axis, pool, reads.before_write)
-
-    def write_at(self, op: Op, index: Index, *rows: PyTree) -> Self:
-        new = self._write(op, index, rows, _last_axis(index), None, reads.before_write)
-        if trace_of(new.cores[0].added):  # free unless another write follows
-            new._noted(new._read(Core.rows, index, (), _last_axis(index)), _last_axis(index))
-        return new
-
-    def update_at(self, op: Op, index: Index, *rows: PyTree, drawn: Index) -> Self:
-        """`write_at`, for an operation that leaves the table alone. `drawn` is the user's index."""
-        earlier = functools.partial(reads.before_update, index=drawn)
-        new = self._write(op, index, rows, _last_axis(index), None, earlier)
-        for old, updated in zip(self.cores, new.cores, strict=True):
-            reads.carry_over(old, updated)
+    def apply(self, change: Change, drawn: Index | None = None) -> Self:
+        """Make a change. For new priorities, `drawn` is the very index that the user passed."""
+        if change.index is not None:
+            change = change.replace(axis=_last_axis(change.index))
+        if change.op is Core.update_priorities:  # It leaves the table alone.
+            new = self._write(change, functools.partial(reads.before_update, index=drawn))
+            for old, updated in zip(self.cores, new.cores, strict=True):
+                reads.carry_over(old, updated)
+            return new
+        new = self._write(change, reads.before_write)
+        if change.index is not None and trace_of(new.cores[0].added):
+            # A later write must wait for this one to find its rows. Without one, XLA drops this.
+            new.read_at(Core.rows, change.index)
         return new
 
     def read(self, op: Op, axis: int = 0) -> Any:
@@ -95,15 +102,14 @@ class Router(struct.PyTreeNode):
             reads.note(core, reads.Read(result, axis))
         return result
 
-    def _write(
-        self, op: Op, index: Index | None, args: Any, axis: Any, pool: int | None, earlier: Any
-    ) -> Self:
+    def _write(self, change: Change, earlier: Callable[[Core], list[reads.Read]]) -> Self:
         cores = list(self.cores)
         for i, core in enumerate(cores):
-            if pool in (None, i):
+            if change.pool in (None, i):
                 for read in earlier(core):
                     waits = self._changes(Core.after, i, core, None, (read.result,), read.axis)
                     core = core.replace(**waits)
+                op, index, args, axis = change.op, change.index, change.args, change.axis
                 changes = _changes(self.replace(cores=()), op, i, core, index, args, axis)
                 if changes:
                     cores[i] = core.replace(**changes)

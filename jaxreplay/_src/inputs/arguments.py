@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._src.inputs.casts import DType, as_array, cast, owned
+from jaxreplay._src.inputs.casts import DType, as_array, cast, fetched, owned
 from jaxreplay._src.xla.arrays import is_key
 from jaxreplay._src.xla.assertions import expect
 
@@ -80,8 +80,11 @@ def choice(value: Any, name: str, options: tuple[Any, ...]) -> Any:
     return value
 
 
-def per_row(value: Any, name: str, shape: tuple[int, ...], dtype: DType) -> Any:
+def per_row(
+    value: Any, name: str, shape: tuple[int, ...], dtype: DType, on_host: bool = False
+) -> Any:
     """One value for each row of a batch of `shape`, or a scalar for all of them."""
+    value = fetched(value) if on_host else value
     array = cast(value, np.dtype(dtype), name, may_overflow=True)  # to a priority that is rejected
     if array.shape not in ((), shape):
         wanted = f"a scalar or shape {shape}" if shape else "a scalar"

@@ -1,6 +1,7 @@
 """What a buffer was built for: it checks each call's data, and refuses what cannot be done."""
 
 import dataclasses
+import functools
 from typing import Any, ClassVar, Literal
 
 import jax
@@ -30,13 +31,17 @@ class Signature:
     STORAGE: ClassVar[str]
     BATCH_AXES: ClassVar[int] = 1  # of what `contents` gives
 
-    def items(self, items: PyTree, shards: int) -> tuple[PyTree, Shape]:
-        """What `add` was given, in the example's dtypes, and its batch axes."""
+    def items(self, items: PyTree, shards: int, on_host: bool) -> tuple[PyTree, Shape]:
+        """What `add` was given, in the example's dtypes, and its batch axes.
+
+        If `on_host`, which is for a Python loop, the result holds NumPy arrays, and a step of a
+        single environment may come without that axis.
+        """
         raise NotImplementedError
 
     def values(self, values: PyTree, mask: Any, shape: Shape, name: str) -> tuple[Any, Any]:
         """The arguments of `update_data` for an index of `shape`, with `values` by their paths."""
-        known, found, axes = self._writable, {}, self._value_axes(shape)
+        known, found, axes = self._writable, {}, self.value_axes(shape)
         named = named_leaves(values)
         if not all(path in known for path, _ in named):  # lists may stand for arrays
             named = named_leaves(values, lambda x: isinstance(x, list))
@@ -61,7 +66,7 @@ class Signature:
     def _writable(self) -> dict[str, Leaf]:
         return {leaf.path: leaf for leaf in self.spec.leaves}
 
-    def _value_axes(self, shape: Shape) -> Shape:
+    def value_axes(self, shape: Shape) -> Shape:
         return shape
 
     def require(self, operation: str) -> None:
@@ -85,8 +90,8 @@ class ItemSignature(Signature):
             )
         super().require(operation)
 
-    def items(self, items: PyTree, shards: int) -> tuple[PyTree, Shape]:
-        items, shape = self.spec.conform(items, "items")
+    def items(self, items: PyTree, shards: int, on_host: bool) -> tuple[PyTree, Shape]:
+        items, shape = self.spec.conform(items, "items", on_host)
         if len(shape) > 2:
             raise ValueError(
                 f"items have batch axes {shape}, but add takes none, [n] or [time, env]. Check "
@@ -107,8 +112,10 @@ class LaneSignature(Signature):
         """The arguments of `end_episodes`, with a value for each environment."""
         raise NotImplementedError
 
-    def _steps(self, steps: PyTree, name: str, shards: int) -> tuple[PyTree, Shape]:
-        (steps, shape), envs = self.spec.conform(steps, name), self.num_envs * shards
+    def _steps(self, steps: PyTree, name: str, shards: int, on_host: bool) -> tuple[PyTree, Shape]:
+        (steps, shape), envs = self.spec.conform(steps, name, on_host), self.num_envs * shards
+        if on_host and envs == 1 and not shape:
+            return jax.tree.map(lambda x: x[None], steps), (1,)
         if len(shape) not in (1, 2) or shape[-1] != envs:
             repair = "x[:, None]" if envs == len(shape) == 1 else "x[None]"
             raise ValueError(
@@ -134,12 +141,16 @@ class TransitionSignature(LaneSignature):
 
     STORAGE = "transitions"
 
-    def items(self, items: PyTree, shards: int) -> tuple[PyTree, Shape]:
+    @functools.cached_property
+    def _example(self) -> Step:
+        return self.spec.abstract()
+
+    def items(self, items: PyTree, shards: int, on_host: bool) -> tuple[PyTree, Shape]:
         if not isinstance(items, Step):
             raise TypeError(
                 f"a transition_buffer takes a jaxreplay.Step, got {type(items).__name__}."
             )
-        example = self.spec.abstract()
+        example = self._example
         for name in "truncated", "final_obs", "discount":
             if (getattr(items, name) is None) == (getattr(example, name) is None):
                 continue
@@ -152,16 +163,18 @@ class TransitionSignature(LaneSignature):
                 f"got an unexpected step.{name}: the example has none. Leave it out, or build the "
                 f"buffer from an example that has one."
             )
+        flags = items.terminated, items.truncated
         if (
-            items.truncated is not None
-            and np.ndim(items.terminated) > np.ndim(items.truncated) == 0
+            flags[1] is not None
+            and type(flags[0]) is not bool
+            and np.ndim(flags[0]) > np.ndim(flags[1]) == 0
         ):
             raise ValueError(
                 "step.truncated is a scalar, but step.terminated has batch axes; nothing is "
                 "broadcast. Pass a flag for each environment or, if the environment has none, "
                 "truncated=None here and in the example."
             )
-        return self._steps(items, "step", shards)
+        return self._steps(items, "step", shards, on_host)
 
     @property
     def _writable(self) -> dict[str, Leaf]:
@@ -187,15 +200,15 @@ class SequenceSignature(LaneSignature):
 
     STORAGE = "sequences"
 
-    def items(self, items: PyTree, shards: int) -> tuple[PyTree, Shape]:
-        return self._steps(items, "steps", shards)
+    def items(self, items: PyTree, shards: int, on_host: bool) -> tuple[PyTree, Shape]:
+        return self._steps(items, "steps", shards, on_host)
 
     def ending(self, where: Any, final_obs: PyTree, shards: int) -> tuple[Array, None]:
         if final_obs is not None:
             raise ValueError("final_obs is for a transition_buffer; add the last step instead.")
         return self._which_envs(where, shards), None
 
-    def _value_axes(self, shape: Shape) -> Shape:
+    def value_axes(self, shape: Shape) -> Shape:
         return (*shape, self.length)
 
     def require(self, operation: str) -> None:

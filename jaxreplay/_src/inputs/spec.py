@@ -1,12 +1,13 @@
 """The structure, shapes and dtypes of an example, and the checking of data against them."""
 
 import dataclasses
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 
-from jaxreplay._src.inputs.casts import DType, as_array, cast
+from jaxreplay._src.inputs.casts import DType, as_array, cast, fetched
 from jaxreplay._src.records import PyTree
 
 Shape = tuple[int, ...]
@@ -54,6 +55,10 @@ class Spec:
     def __repr__(self) -> str:
         return f"Spec({', '.join(f'{x.path}: {x.dtype}{list(x.shape)}' for x in self.leaves)})"
 
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(x.shape) * x.dtype.itemsize for x in self.leaves)
+
     def unflatten(self, leaves: Iterable[Any]) -> PyTree:
         return self.structure.unflatten(leaves)
 
@@ -96,12 +101,12 @@ class Spec:
             f"{jax.tree.structure(tree)}. Build the example as you build the data."
         )
 
-    def conform(self, tree: PyTree, name: str) -> tuple[PyTree, Shape]:
+    def conform(self, tree: PyTree, name: str, on_host: bool = False) -> tuple[PyTree, Shape]:
         """`tree` in the example's dtypes, and the leading axes that all its leaves share."""
         arrays, leading = [], {}
         for leaf, value in zip(self.leaves, self.flatten(tree, name), strict=True):
             where = label(name, leaf.path)
-            array = cast(value, leaf.dtype, where)
+            array = cast(fetched(value) if on_host else value, leaf.dtype, where)
             rank = array.ndim - len(leaf.shape)
             if rank < 0 or array.shape[rank:] != leaf.shape:
                 raise ValueError(

@@ -83,8 +83,14 @@ def load(path: PathLike, like: Buffer | None = None) -> Buffer:
     return load_split(path, like, Outside.nothing(like))[0]
 
 
-def save_split(path: PathLike, buffer: Buffer, outside: Outside, notes: Notes) -> None:
-    """`save`, for a buffer that may keep some leaves on the host."""
+def save_split(
+    path: PathLike, buffer: Buffer, outside: Outside, notes: Notes, quietly: bool = False
+) -> None:
+    """`save`, for a buffer that may keep some leaves on the host.
+
+    If `quietly`, it shows no progress. A signal handler that saves may have interrupted the
+    user's own progress bar, and would wait for its lock forever.
+    """
     root, like = _root(path, reading=False), outside.like._router
     if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(buffer)):
         raise TypeError("save needs a buffer with real contents. Call it outside jit and vmap.")
@@ -100,7 +106,7 @@ def save_split(path: PathLike, buffer: Buffer, outside: Outside, notes: Notes) -
             name = turn.enter_context(folders.replacing(root)) if team.leads else ""
         folder = root / team.gather(name)[0]
         with team.together():
-            content.write(folder, buffer._router, like, outside.columns)
+            content.write(folder, buffer._router, like, outside.columns, quietly)
         with team.together(), turn:
             if team.leads:
                 folders.commit(folder, described)

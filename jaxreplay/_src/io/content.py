@@ -32,11 +32,13 @@ class Content(NamedTuple):
     shares: Arrays  # empty, except in a mixture
 
 
-def write(folder: Path, router: Router, whole: Router, columns: Sequence[Columns]) -> None:
+def write(
+    folder: Path, router: Router, whole: Router, columns: Sequence[Columns], quietly: bool
+) -> None:
     members, arrays = Members.of(router), _shares(router)
     for i, (prefix, settings) in enumerate(formats.by_core(formats.settings(whole)).items()):
         paths = [folder / (prefix + x) for x in formats.row_names(whole.cores[i], settings)]
-        Rows(members, whole.cores[i].table).save(router.cores[i].table, columns[i], paths)
+        Rows(members, whole.cores[i].table).save(router.cores[i].table, columns[i], paths, quietly)
         arrays |= {prefix + name: x for name, x in _export(members, router.cores[i]).items()}
 
     def create(name: str, x: Array) -> Store:

@@ -7,9 +7,10 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jax.sharding import NamedSharding, Sharding
 
 from jaxreplay._src.buffers.routing import Router
+from jaxreplay._src.buffers.rows import placement
 from jaxreplay._src.buffers.sharded import Shards
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.records import PyTree
@@ -62,11 +63,3 @@ class Members:
     def placements(self, tree: PyTree) -> PyTree:
         """Where to put arrays that will replace those of `tree`."""
         return jax.tree.map(lambda x: placement(x) or self.sharding, tree)
-
-
-def placement(x: Any) -> Sharding | None:
-    """The devices that an array, real or abstract, is bound to."""
-    bound = x.committed if isinstance(x, jax.Array) else isinstance(x, jax.ShapeDtypeStruct)
-    if not bound or isinstance(getattr(x.sharding, "mesh", None), AbstractMesh):
-        return None
-    return x.sharding

@@ -44,16 +44,16 @@ class Rows:
         row = self.each[i]
         return jax.ShapeDtypeStruct((*self.members.axes, rows, *row.shape), row.dtype)
 
-    def _chunks(self, doing: str) -> Iterator[tuple[np.int32, tuple[slice, ...]]]:
+    def _chunks(self, doing: str | None) -> Iterator[tuple[np.int32, tuple[slice, ...]]]:
         starts, everyone = range(0, self.rows, self.chunk), [slice(None)] * len(self.members.axes)
-        for start in progress(starts, doing, self.chunk, "rows"):
+        for start in progress(starts, doing, self.chunk, "rows") if doing else starts:
             yield np.int32(start), (*everyone, slice(start, start + self.chunk))
 
     def _inside(self, columns: Columns) -> Positions:
         """For each leaf of a table that lacks `columns`, its position; None if it has no bytes."""
         return tuple(i if i in self.each else None for i in range(self.leaves) if i not in columns)
 
-    def save(self, table: Table, columns: Columns, paths: Sequence[Path]) -> None:
+    def save(self, table: Table, columns: Columns, paths: Sequence[Path], quietly: bool) -> None:
         def create(i: int) -> Store:
             whole, chunk = self.array(i, self.rows), self.array(i, self.chunk).shape
             if self.members.sharding is not None:  # so that no two processes share a file
@@ -62,7 +62,7 @@ class Rows:
 
         files, inside = {i: create(i) for i in self.each}, self._inside(columns)
         with stores.Writes() as writes:
-            for start, at in self._chunks("Saving"):
+            for start, at in self._chunks(None if quietly else "Saving"):
                 chunk = {i: columns[i][at] for i in files if i in columns}
                 chunk |= _read(self.members, inside, self.chunk, table, start)
                 writes.follow([(files[i], x, at) for i, x in chunk.items()])

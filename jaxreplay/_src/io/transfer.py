@@ -253,7 +253,7 @@ def _begin(core: Core, depth: Array, phase: Array, seen: Array) -> Core:
     core, _ = core.admit(seen, jnp.ones(1, bool))
     if not isinstance(core.layout, Lanes):
         return core
-    core = core.end_episodes(jnp.ones(depth.shape, bool), None)
+    core = core.end_episodes(None, jnp.ones(depth.shape, bool))
     lanes = core.layout
     empty, stride = lanes.ring.held == 0, lanes.view.reach.stride
     # Skipping a period leaves a sign that rows are gone, for a later transfer to see.

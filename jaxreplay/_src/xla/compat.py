@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.experimental
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching
@@ -146,14 +147,8 @@ def wrap_key_data(bits: Array, dtype: Any) -> Array:
     return jax.random.wrap_key_data(bits, impl=dtype._impl)
 
 
-def bind(equation: Any, inputs: list[Any]) -> list[Any]:
-    """Run one equation of a jaxpr."""
-    primitive = equation.primitive
-    params = primitive.get_bind_params(equation.params)
-    functions, params = params if isinstance(params, tuple) else ((), params)
-    with equation.ctx.manager:
-        result = primitive.bind(*functions, *inputs, **params)
-    return result if primitive.multiple_results else [result]
+def enable_x64(on: bool) -> contextlib.AbstractContextManager[Any]:
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(on)  # type: ignore[attr-defined]
 
 
 def is_tracing() -> bool:

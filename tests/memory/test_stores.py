@@ -15,9 +15,10 @@ import psutil
 import pytest
 
 import jaxreplay as jr
-from jaxreplay._src.host import stores as chunking
-from tests.host.support import STORES, assert_same
+from jaxreplay._src.memory import stores as chunking
+from tests.memory.support import STORES, assert_same
 from tests.support.meshes import make_mesh
+from tests.support.spellings import enable_x64
 
 FRAME = np.zeros((12, 12), np.uint8)
 
@@ -120,9 +121,82 @@ def test_a_transform_may_compute_with_host_leaves_and_follow_them():
     memory = frames("host")
     memory.add(np.stack([FRAME + 1, FRAME + 1]))
     assert (memory.sample(2, transform=follow) == 0.5).all()
-    with pytest.raises(ValueError, match=r"inside lax\.scan.*store='device'"):
-        memory.sample(2, transform=looped)
-    assert len(memory) == 2
+    assert (memory.sample(2, transform=looped) == 1).all()
+
+
+@pytest.mark.portable
+def test_a_large_read_of_wide_numbers():
+    with enable_x64():
+        memory = jr.ReplayMemory(jr.item_buffer, np.zeros(8), 100_000, store="host")
+        data = np.random.default_rng(0).random((100_000, 8))
+        memory.add(data)
+        assert (np.asarray(memory.contents()[0]) == data).all()
+
+
+def test_large_leaves_never_visit_the_device_on_the_way_in(monkeypatch):
+    memory, sizes = jr.ReplayMemory(pixels, store="host"), []
+
+    def watched(program):
+        def call(leaves, *inputs):
+            result = program(leaves, *inputs)
+            sizes.extend(getattr(x, "nbytes", 0) for x in jax.tree.leaves((inputs, result[1:])))
+            return result
+
+        return call
+
+    for name in "small_step", "large_step", "write":
+        programs = memory._owner.programs
+        monkeypatch.setattr(programs, name, watched(getattr(programs, name)))
+    step = steps(np.random.default_rng(0), (2,)).replace(truncated=[0, 0], terminated=[0, 0])
+    memory.add(step)
+    memory.end_episodes(final_obs=step.final_obs)
+    assert 0 < max(sizes) < 2 * FRAME.nbytes + 100 and sum(sizes) < 4 * FRAME.nbytes
+    got = memory.get(memory.index_of(np.array([0, 25]))).data
+    assert (got.obs[..., -1] == step.obs).all() and (got.next_obs[..., -1] == step.final_obs).all()
+
+
+@pytest.mark.parametrize("store", STORES[:2])
+@pytest.mark.parametrize("way", ["default_device", "bound buffer", "unbound buffer"])
+def test_a_memory_stays_on_its_device(way, store, tmp_path):
+    device = jax.devices("cpu")[1]
+    with jax.default_device(device):
+        buffer = jr.item_buffer(FRAME, 8, sampler=jr.Proportional())
+        memory = jr.ReplayMemory(jr.item_buffer, FRAME, 8, store=store, sampler=jr.Proportional())
+    if way != "default_device":
+        buffer = jax.device_put(buffer, device) if way == "bound buffer" else buffer
+        memory = jr.ReplayMemory(lambda: buffer, store=store)
+    memory.add(FRAME + 1)
+    memory.update_priorities(memory.sample(2).index, jax.device_put(np.ones(2), jax.devices()[0]))
+    memory.save(tmp_path)
+    memory.load(tmp_path)
+    state, _ = memory.train(lambda state, batch: (batch.data.max(), None, None), 0, 2)
+    results = state, memory.sample(2), memory.snapshot()
+    assert state == 1 and {x.device for x in jax.tree.leaves(results)} == {device}
+
+
+def test_a_buffer_on_another_back_end_is_copied(monkeypatch):
+    """Without a name, `live_arrays` lists only the default back end, which here has none."""
+    buffer, live_arrays = jr.item_buffer(FRAME, 8), jax.live_arrays
+    monkeypatch.setattr(jax, "live_arrays", lambda name=None: live_arrays(name) if name else [])
+    memory = jr.ReplayMemory(lambda: buffer)
+    memory.add(FRAME)
+    assert (len(memory), buffer.size) == (1, 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_refused_and_removes_no_file(tmp_path):
+    memories = [frames(tmp_path)]
+    memories[0].add(FRAME + 7)
+    if (child := os.fork()) == 0:
+        try:
+            memories.pop().add(FRAME)
+        except RuntimeError as error:
+            refused = "forked child" in str(error)
+        finally:
+            gc.collect()
+            os._exit(0 if locals().get("refused") else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert list(tmp_path.glob("*.rows")) and (memories[0].sample(2).data == 7).all()
 
 
 def test_shards_are_resumed_and_need_the_device(tmp_path):

@@ -1,8 +1,12 @@
 """`record` agrees with a plain list of what the agent saw."""
 
+import contextlib
 import copy
+import itertools
+import signal
 import subprocess
 import sys
+import warnings
 
 import gymnasium as gym
 import jax
@@ -12,6 +16,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 import jaxreplay as jr
+from tests.memory.support import signal_at_line
 
 NESTED = spaces.Dict(
     pixels=spaces.Box(1, 255, (8, 8), np.uint8),
@@ -215,3 +220,113 @@ def test_an_old_gymnasium_is_told_which_is_needed(monkeypatch):
 def test_an_unknown_option_is_records_own_error(option):
     with pytest.raises(TypeError, match=f"record has no option '{option}'"):
         jr.gymnasium.record(single("CartPole-v1"), 10, **{option: 4})
+
+
+class Counter(gym.Env):
+    """Every true transition is from n to n + 1. Episodes start at 100, 200 and so on."""
+
+    observation_space, action_space = spaces.Box(0, 1e7, (1,)), spaces.Discrete(2)
+
+    def __init__(self, length=5, reuses=False):
+        self.length, self.reuses, self.episodes, self.obs = length, reuses, 0, np.zeros(1, "f4")
+
+    def show(self, n):
+        self.obs = self.obs if self.reuses else self.obs.copy()
+        self.n = self.obs[0] = n
+        return self.obs
+
+    def reset(self, *, seed=None, options=None):
+        self.episodes += 1
+        return self.show(100 * self.episodes), {}
+
+    def step(self, action):
+        obs = self.show(self.n + 1)
+        if action == 1:
+            raise OSError("after it has advanced")
+        return obs, 1.0, False, self.n % 100 == self.length, {}
+
+
+def moves(memory):
+    """`(obs, next_obs)` of every transition. Of stacks, the newest frames."""
+    batch = jax.device_get(memory.get(memory.index_of(np.arange(memory.capacity))))
+    t = jax.tree.map(lambda x: x[batch.valid], batch.data)
+    return [
+        (int(a.ravel()[-1]), int(b.ravel()[-1])) for a, b in zip(t.obs, t.next_obs, strict=True)
+    ]
+
+
+def test_a_step_that_raises_needs_a_reset_and_loses_no_earlier_one():
+    env, memory = jr.gymnasium.record(Counter(), 450)
+    env.reset()
+    env.step(0)
+    with pytest.raises(OSError):
+        env.step(1)
+    with pytest.raises(gym.error.ResetNeeded):
+        env.step(0)
+    env.reset()
+    env.step(0)
+    env.reset()
+    assert moves(memory) == [(100, 101), (200, 201)]
+
+
+@pytest.mark.parametrize("mode", [None, NEXT, SAME])
+@pytest.mark.parametrize("call", ["step", "reset"])
+def test_an_interrupt_at_any_line_invents_nothing_and_loses_nothing(call, mode):
+    inner = gym.vector.SyncVectorEnv([Counter], autoreset_mode=mode) if mode else Counter()
+    env, memory = jr.gymnasium.record(inner, 4000, frame_stack=2)
+    action, returned = np.zeros(1, int) if mode else 0, []
+    for line in itertools.count(1):
+        start = int(env.reset()[0].max())
+        env.step(action)
+        returned.append((start, start + 1))
+        with signal_at_line(line, signal.default_int_handler) as outcome:
+            env.step(action) if call == "step" else env.reset()
+        if not outcome.was_sent:
+            break
+        with contextlib.suppress(gym.error.ResetNeeded):
+            env.step(action)
+    env.reset()
+    found = moves(memory)
+    assert line > 30 and set(returned) <= set(found)
+    assert all(after == before + 1 for before, after in found)
+
+
+def test_a_reset_mask_that_is_ignored_joins_no_episodes():
+    env, memory = jr.gymnasium.record(gym.make_vec("CartPole-v1", 2), 450)
+    seen = [env.reset(seed=0)[0].copy(), env.step(np.zeros(2, int))[0].copy()]
+    seen.append(env.reset(options={"reset_mask": np.array([True, False])})[0].copy())
+    seen.append(env.step(np.zeros(2, int))[0].copy())
+    env.reset()
+    wanted = [flat(seen[t][i], 0, 1, seen[t + 1][i]) for t in (0, 2) for i in range(2)]
+    assert stored(memory) == sorted(wanted)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_worker_that_resets_again_stores_no_dummy_step():
+    env, memory = jr.gymnasium.record(ASYNC([lambda: Counter(1)], shared_memory=False), 450)
+    for steps in 1, 2:
+        env.reset()
+        for _ in range(steps):
+            env.step(np.zeros(1, int))
+    env.reset()
+    env.close()
+    assert moves(memory)[0] == (100, 101) and len(moves(memory)) == 2
+    assert all(after == before + 1 for before, after in moves(memory))
+
+
+@pytest.mark.parametrize("reuses", [False, True])
+def test_a_final_observation_that_was_overwritten_draws_a_warning(reuses):
+    inner = gym.vector.SyncVectorEnv([lambda: Counter(2, reuses)], autoreset_mode=SAME)
+    env, _ = jr.gymnasium.record(inner, 450)
+    env.reset()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(20):
+            env.step(np.zeros(1, int))
+    assert sum("refills one array" in str(x.message) for x in caught) == reuses
+
+
+def test_stacking_frames_does_not_use_the_device():
+    env, _ = jr.gymnasium.record(Counter(), 450, frame_stack=3)
+    with jax.transfer_guard("disallow_explicit"):
+        env.reset()
+        assert env.step(0)[0].tolist() == [[0, 100, 101]]

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from jaxreplay._src.host import tables
+from jaxreplay._src.memory import host_table
 
 
 @pytest.fixture
@@ -15,4 +15,4 @@ def stores(tmp_path):
 @pytest.fixture
 def all_large(monkeypatch):
     """Host stores take the tiny leaves of the shared kinds too, all but the flags."""
-    monkeypatch.setattr(tables, "LARGE", 2)
+    monkeypatch.setattr(host_table, "LARGE", 2)

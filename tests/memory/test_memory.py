@@ -2,10 +2,10 @@
 
 import copy
 import functools
-import linecache
-import signal
+import gc
 import sys
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from jaxreplay._src.host import owner
-from tests.host.support import STORES, assert_same, compilations
+from jaxreplay._src.xla.compat import one_thread_options
+from tests.memory.support import STORES, assert_same, compilations
 
 EXAMPLE = {"id": np.int32(0), "x": np.zeros(16, np.float32)}
 
@@ -115,14 +115,27 @@ def test_a_single_environment_needs_no_axis():
     assert steps.reward[mask].tolist() == [0.5, 1, 1.5, 2]
 
 
-def test_a_large_add_keeps_its_place_and_no_memory(monkeypatch):
-    monkeypatch.setattr(owner, "_KEPT_BYTES", 1000)
-    memory = filled(2)
-    memory.add(item(np.arange(2, 40)))
-    memory.add(item(np.arange(0)))
-    memory.add(item(40))
-    assert (ids(memory), memory.added) == (list(range(41)), 41)
-    assert len(memory._owner._queues) == 1
+@pytest.mark.parametrize("store", STORES[:2])
+def test_large_adds_keep_their_place_and_no_memory(store):
+    frames = np.zeros((64, 128, 128), np.uint8)  # 1 MiB
+    memory = jr.ReplayMemory(jr.item_buffer, frames[0], 128, store=store)
+
+    def add_some():
+        for value in range(16):
+            memory.add(frames + value)
+            memory.add(frames[:0])
+            memory.add(frames[0] + 99)
+        assert memory.peek(128).data[:, 0, 0].tolist() == [14] * 62 + [99] + [15] * 64 + [99]
+
+    add_some()
+    tracemalloc.start()
+    try:
+        add_some()
+        gc.collect()
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < 3 * frames.nbytes
 
 
 def test_compilations_are_few_whatever_the_calls():
@@ -133,8 +146,8 @@ def test_compilations_are_few_whatever_the_calls():
             for _ in range(rng.integers(6)):
                 memory.add(np.zeros(rng.integers(1, 65)))
             memory.sample(8, beta=t / 200, transform=functools.partial(scaled, by=2))
-    # There are four sizes of add. Each travels alone, and three may ride with the draw.
-    assert 0 < len(seen) <= 8
+    # There are two sizes of add, of which one can also go in a scan.
+    assert 0 < len(seen) <= 4
     assert len(memory) == 333
 
 
@@ -167,16 +180,109 @@ def test_train_is_the_loop_written_out(store):
     assert_same(memory.priorities(index), twin.priorities(index))
 
 
-def test_train_is_one_call_and_one_compilation(monkeypatch):
-    calls, donate = [], owner.Owner._donate
-    monkeypatch.setattr(owner.Owner, "_donate", lambda *a, **k: calls.append(1) or donate(*a, **k))
-    memory, state = filled(1), jnp.float32(0)
+def test_the_number_of_waiting_adds_compiles_nothing():
+    memory, state = filled(1, capacity=65), jnp.float32(0)
     with compilations() as seen:
-        for waiting in (1, 0, 5, 30):
+        for waiting in (1, 0, 5, 16):
             for _ in range(waiting):
                 memory.add(item(1))
-            state, _ = memory.train(count_up, state, 4, updates=2)
-    assert (len(calls), len(seen), memory.added) == (4, 1, 37)
+            state, _ = memory.train(count_up, state, 4)
+    assert (len(seen), memory.added) == (2, 23)  # the draw, and the learner
+
+
+@pytest.mark.parametrize("store", STORES[:2])
+def test_several_updates_without_priorities_are_the_loop_written_out(store):
+    memory, twin = (jr.ReplayMemory(jr.item_buffer, EXAMPLE, 64, store=store) for _ in range(2))
+    for each in memory, twin:
+        each.add(item(np.arange(50)))
+    _, drawn = memory.train(learn, 0.0, 4, updates=3)
+    assert drawn.tolist() == [twin.sample(4).data["id"].tolist() for _ in range(3)]
+    assert_same(memory.sample(4), twin.sample(4))
+
+
+def test_every_draw_and_every_transform_has_a_key_of_its_own():
+    def with_keys(buffer, batch, key):
+        return batch.data["id"], buffer.sample(key, 8).data["id"]
+
+    memory = filled()
+    orders = [memory.epoch(64).slot[0, :8] for _ in range(2)]
+    drawn = [x for _ in range(2) for x in memory.sample(8, transform=with_keys)]
+    assert len({tuple(x.tolist()) for x in orders + drawn}) == 6
+
+
+@pytest.mark.parametrize("values", [(1, 1.0, True), (0.0, -0.0), ((1,), (1.0,))])
+def test_partials_that_are_equal_but_not_the_same(values):
+    def constant(buffer, batch, key, by):
+        return jnp.asarray(by)
+
+    memory = filled(1)
+    for value in values:
+        got = memory.sample(1, transform=functools.partial(constant, by=value))
+        assert (got.dtype, str(got)) == (jnp.asarray(value).dtype, str(jnp.asarray(value)))
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("store", STORES[:2])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float8_e5m2])
+def test_nans_keep_their_bits(dtype, store):
+    unsigned = np.dtype(f"u{np.dtype(dtype).itemsize}")
+    bits = (np.iinfo(unsigned).max - np.arange(70)).astype(unsigned)
+    example = {"large": bits.view(dtype), "small": bits[:3].view(dtype)}
+    memory = jr.ReplayMemory(jr.item_buffer, example, 300, store=store)
+    for _ in range(290):  # some in a scan, and some not
+        memory.add(example)
+    for got in jax.device_get(memory.peek(290).data).values():
+        assert (got.view(unsigned) == bits[: got.shape[1]]).all()
+
+
+def test_a_numpy_state_is_copied():
+    memory, state = filled(), np.zeros(2**18 + 16, np.float32)
+    state = state[-state.ctypes.data % 64 // 4 :]  # JAX borrows an array that is aligned so
+
+    def slow(state, batch):
+        late = jnp.sort(jnp.sin(jnp.arange(2**17) * batch.weight[0]))[0]
+        return state + (late > 2), None, None
+
+    for value in range(6):
+        state[:] = value
+        result, _ = memory.train(slow, state, 4)
+        state[:] = -1
+        assert result.min() == value
+
+
+def test_priorities_may_be_donated_once_they_are_handed_over():
+    memory = filled(4)
+    index, errors = memory.peek(4).index, jnp.arange(4.0) + 5
+    memory.update_priorities(index, errors)
+    for array in errors, index.slot:
+        array.delete()
+    assert memory.priorities(memory.peek(4).index).tolist() == [5, 6, 7, 8]
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("store", STORES[:2])
+def test_debugging_options_work(store):
+    def with_floats(total, batch):
+        return total + float(batch.weight[0]), batch.weight, None
+
+    memory = filled(store=store)
+    with jax.disable_jit():
+        assert memory.train(with_floats, 0.0, 4, updates=2)[0] == 2
+    errors = np.ones(4, np.float32)
+    with jax.transfer_guard("disallow"):
+        memory.add(item(20))
+        memory.train(learn, 0.0, 4, beta=np.float32(0.5))
+        memory.update_priorities(memory.sample(4).index, errors)
+        assert len(memory) == 21
+    with jax.debug_nans():
+        memory.add({"id": 21, "x": np.full(16, np.nan, np.float32)})
+        assert len(memory) == 22
+
+
+def test_the_users_disabled_passes_stay_disabled(monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_disable_hlo_passes=algsimp,cse --other")
+    passes = one_thread_options.__wrapped__().get("xla_disable_hlo_passes", "algsimp,cse,")
+    assert passes.startswith("algsimp,cse,")
 
 
 def count_up(state, batch):
@@ -219,51 +325,6 @@ def test_a_nan_under_debug_nans_leaves_the_contents():
     with jax.debug_nans(), pytest.raises(FloatingPointError):
         memory.train(lambda state, batch: (state / state, None, None), jnp.float32(0), 4)
     assert ids(memory) == list(range(20))
-
-
-@pytest.fixture
-def handler():
-    """Python's own, since a shell's background job starts with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield signal.default_int_handler
-    signal.signal(signal.SIGINT, before)
-
-
-@pytest.mark.parametrize("store", STORES[:2])
-def test_an_interrupt_at_any_line_loses_and_repeats_nothing(store, handler):
-    """Ctrl-C comes before the n-th line that the library runs, for every n."""
-    memory, state = filled(0, store=store), jnp.float32(0)
-
-    def interrupt(frame, event, _):
-        nonlocal lines
-        if "_src/host/" not in frame.f_code.co_filename or "stages" in frame.f_code.co_filename:
-            return None
-        # Python never delivers a signal on entering a `with`'s exit, where a trace function can.
-        if event == "line" and "with self._lock" not in source(frame) and (lines := lines - 1) == 0:
-            signal.raise_signal(signal.SIGINT)
-        return interrupt
-
-    for n in range(1000):
-        memory.add(item(n))
-        lines = n or -1  # the first round compiles
-        sys.settrace(interrupt)
-        try:
-            memory.train(learn, state, 4)
-        except KeyboardInterrupt:
-            assert lines <= 0
-        else:
-            if n:
-                assert lines > 0, "the interrupt was swallowed"
-                break
-        finally:
-            sys.settrace(None)
-        assert signal.getsignal(signal.SIGINT) is handler
-        assert ids(memory) == list(range(n + 1))[-64:]
-    assert 30 < n < 999
-
-
-def source(frame):
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno)
 
 
 @pytest.mark.parametrize("store", STORES)

@@ -4,14 +4,14 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
 from jaxreplay._src.constructors import transition_buffer
 from jaxreplay._src.frames import autoreset_mode
-from jaxreplay._src.host.memory import ReplayMemory
-from jaxreplay._src.host.recorder import Recorder
+from jaxreplay._src.gymnasium.recorder import Recorder
 from jaxreplay._src.inputs.signature import Autoreset
+from jaxreplay._src.memory.memory import ReplayMemory
 
 _OPTIONS = {"store", "seed", *(transition_buffer.__kwdefaults__ or ()), "autoreset"}
 
@@ -20,13 +20,8 @@ class _Recording:
     env: Any
     _recorder: Recorder
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        where = (options or {}).get("reset_mask")  # before the environment pops it
-        obs, info = self.env.reset(seed=seed, options=options)
-        return self._recorder.reset(obs, None if where is None else np.array(where, bool)), info
-
     def step(self, action: Any) -> Any:
-        copy = self._recorder.action(action)
+        copy = self._recorder.before_step(action)
         obs, *rest = self.env.step(action)
         return self._recorder.step(copy, obs, *rest), *rest
 
@@ -40,7 +35,12 @@ class Record(_Recording, gymnasium.Wrapper):
         mode = _mode(options, "manual" if layer is env.unwrapped else "next_step")
         spaces = env.observation_space, env.action_space
         self._recorder = Recorder(*spaces, (), mode, capacity, options)
-        self.observation_space = self._recorder.obs_space
+        self.observation_space = self._recorder.stacker.space
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        was_in_step = self._recorder.before_reset()
+        obs, info = self.env.reset(seed=seed, options=options)
+        return self._recorder.reset(obs, np.ones(1, bool), False, was_in_step), info
 
 
 class RecordVector(_Recording, VectorWrapper):
@@ -50,9 +50,24 @@ class RecordVector(_Recording, VectorWrapper):
         told = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
         spaces = env.single_observation_space, env.single_action_space
         self._recorder = Recorder(*spaces, (env.num_envs,), _mode(options, told), capacity, options)
-        if self._recorder.obs_space is not spaces[0]:
-            self.single_observation_space = self._recorder.obs_space
-            self.observation_space = batch_space(self._recorder.obs_space, env.num_envs)
+        if (stacked := self._recorder.stacker.space) is not spaces[0]:
+            self.single_observation_space = stacked
+            self.observation_space = batch_space(stacked, env.num_envs)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        mask = (options or {}).get("reset_mask")  # before the environment pops it
+        where = np.ones(self.num_envs, bool) if mask is None else np.array(mask, bool)
+        was_in_step = self._recorder.before_reset()
+        obs, info = self.env.reset(seed=seed, options=options)
+
+        # Without shared memory, Gymnasium's workers forget that they have been reset.
+        base = self.env.unwrapped
+        may_reset_again = isinstance(base, AsyncVectorEnv) and not base.shared_memory
+        # Other vector classes may ignore the mask. If any that it left out has moved, all have.
+        follows_masks = isinstance(base, SyncVectorEnv | AsyncVectorEnv)
+        if not follows_masks and (self._recorder.changed(obs) & ~where).any():
+            where, may_reset_again = np.ones_like(where), True
+        return self._recorder.reset(obs, where, may_reset_again, was_in_step), info
 
 
 def _mode(options: dict[str, Any], told: Any) -> Autoreset:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from tests.host.support import STORES, Remembered, assert_same
+from tests.memory.support import STORES, Remembered, assert_same
 from tests.support.driver import follow_the_model
 from tests.support.kinds import ALL, KINDS, SAMPLERS, Items
 

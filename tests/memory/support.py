@@ -2,7 +2,11 @@
 
 import contextlib
 import dataclasses
+import linecache
 import logging
+import signal
+import sys
+import types
 from collections.abc import Callable
 
 import jax
@@ -84,3 +88,37 @@ def compilations():
             yield seen
     finally:
         logger.removeHandler(listener)
+
+
+@contextlib.contextmanager
+def signal_at_line(line, handler):
+    """Send a real signal before that line, from 1, of those that the mutable layers run.
+
+    A `KeyboardInterrupt` from the `handler` must come out of the block, and ends it.
+    """
+    outcome, number = types.SimpleNamespace(was_sent=False, interrupted=False), signal.SIGTERM
+
+    def trace(frame, event, _):
+        nonlocal line
+        file = frame.f_code.co_filename
+        if not any(f"_src/{layer}/" in file for layer in ("memory", "gymnasium", "host")):
+            return None
+        # Python never delivers a signal as it leaves a lock's block, where a trace function can.
+        if event == "line" and "with self._" not in linecache.getline(file, frame.f_lineno):
+            line -= 1
+            if line == 0:
+                outcome.was_sent = True
+                signal.raise_signal(number)
+        return trace
+
+    before = signal.signal(number, handler)
+    sys.settrace(trace)
+    try:
+        yield outcome
+    except KeyboardInterrupt:
+        outcome.interrupted = True
+    finally:
+        sys.settrace(None)
+        left = signal.signal(number, before)
+    assert left is handler
+    assert outcome.interrupted == (outcome.was_sent and handler is signal.default_int_handler)

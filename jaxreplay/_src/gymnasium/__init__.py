@@ -1,0 +1,1 @@
+"""`record`: stores the steps of Gymnasium's environments in a memory."""

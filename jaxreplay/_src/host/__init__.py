@@ -1,1 +1,0 @@
-"""`ReplayMemory` and what it is made of: the only mutable code."""

@@ -1,0 +1,1 @@
+"""`ReplayMemory`: one mutable buffer, for Python loops."""

@@ -1,23 +1,34 @@
-"""Replay for Gymnasium's environments. Gymnasium is imported only when `record` is called."""
+"""Replay for Gymnasium's environments. Gymnasium is imported only when a function is called."""
 
 from typing import Any
 
+from jaxreplay._src.buffers.base import Buffer as _Buffer
+from jaxreplay._src.constructors import transition_buffer as _transition_buffer
 from jaxreplay._src.memory.memory import ReplayMemory as _ReplayMemory
 
-__all__ = ["record"]
+__all__ = ["make_buffer", "record"]
 
 
-def record(env: Any, capacity: int, **options: Any) -> tuple[Any, _ReplayMemory]:
-    """Wrap an environment, so that every step and reset is stored in a new `ReplayMemory`.
+def record(
+    env: Any,
+    capacity: int | None = None,
+    *,
+    memory: _ReplayMemory | None = None,
+    pool: str | None = None,
+    **options: Any,
+) -> tuple[Any, _ReplayMemory]:
+    """Wrap an environment, so that every step and reset is stored in a `ReplayMemory`.
 
-    The spaces may be Box, Discrete, MultiDiscrete, MultiBinary, and Tuples and Dicts of those. They
-    and the autoreset mode are read from `env`. A reset in mid-episode counts as a truncation.
+    A reset in mid-episode counts as a truncation. If the memory stacks frames, the wrapped
+    environment returns the very stacks that the memory will.
 
     Args:
         env: A single or a vector environment, with all its other wrappers on.
-        capacity: Steps over all environments.
-        **options: For `ReplayMemory` and `transition_buffer`. With `frame_stack`, the wrapped
-            environment returns the very stacks that the memory will.
+        capacity: For a new memory, the steps over all environments.
+        memory: In place of a capacity and options, a memory that fits the environment, full or
+            empty. Its running episodes are ended.
+        pool: If that memory is a mixture, the pool that gets the steps.
+        **options: For a new memory: `store`, `seed`, and the options of `make_buffer`.
 
     Returns:
         The wrapped environment and the memory.
@@ -31,6 +42,38 @@ def record(env: Any, capacity: int, **options: Any) -> tuple[Any, _ReplayMemory]
         >>> bool((memory.sample(1).data.next_obs == next_obs).all())
         True
     """
+    _check_version()
+    from jaxreplay._src.gymnasium import wrappers
+
+    return wrappers.record(env, capacity, memory, pool, options)
+
+
+def make_buffer(env: Any, capacity: int, **options: Any) -> _Buffer:
+    """The empty `transition_buffer` that `record` would make for an environment.
+
+    The spaces may be Box, Discrete, MultiDiscrete, MultiBinary, and Tuples and Dicts of those.
+    They, the number of environments and the autoreset mode are read from `env`.
+
+    Args:
+        env: A single or a vector environment.
+        capacity: Steps over all environments.
+        **options: For `transition_buffer`, and two more. `extras={key: example}` stores those keys
+            of each step's `info` in `Step.extras`, with zeros where a step lacks one.
+            `reward=example` gives the form of a reward that is no scalar.
+
+    Example:
+        >>> import gymnasium as gym
+        >>> envs = gym.make_vec("CartPole-v1", num_envs=4)
+        >>> jaxreplay.gymnasium.make_buffer(envs, 1000, n_step=3).n_step
+        3
+    """
+    _check_version()
+    from jaxreplay._src.gymnasium import description
+
+    return _transition_buffer(capacity=capacity, **description.buffer_arguments(env, options))
+
+
+def _check_version() -> None:
     import gymnasium
 
     if gymnasium.__version__.startswith("0."):
@@ -38,6 +81,3 @@ def record(env: Any, capacity: int, **options: Any) -> tuple[Any, _ReplayMemory]
             f"record needs Gymnasium 1.0 or later, but this is {gymnasium.__version__}. Upgrade "
             f"it, or add jaxreplay.Step's to a ReplayMemory yourself."
         )
-    from jaxreplay._src.gymnasium.wrappers import wrap
-
-    return wrap(env, capacity, options)

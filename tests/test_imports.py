@@ -14,14 +14,14 @@ FILES = sorted((SOURCE / "_src").rglob("*.py"))
 # A package imports only from itself and from earlier lines.
 LAYERS = [
     "xla",
-    "records slots",
+    "progress records slots",
     "inputs structures",
     "storage sampling frames",
     "buffers",
     "constructors hindsight",
-    "io",
+    "checkpoints",
     "memory flashbax",
-    "gymnasium",
+    "actors data gymnasium",
 ]
 
 
@@ -45,6 +45,37 @@ def test_imports_run_one_way(file):
             assert name.startswith("jaxreplay._src.")
             other = name.split(".")[2]
             assert other == own or layer(other) < layer(own), name
+
+
+def files_of(packages):
+    return [x for x in FILES if x.relative_to(SOURCE).parts[1].removesuffix(".py") in packages]
+
+
+def test_the_layers_use_one_door_into_the_engine():
+    """That is a buffer's public methods, and `buffers/rows.py`."""
+    layers = files_of(["hindsight", *" ".join(LAYERS[layer("checkpoints") :]).split()])
+    private = {x for x in [*dir(jaxreplay.Buffer), *dir(jaxreplay.Mixture)] if x[0] == "_"}
+    private = {x for x in private | {"_router", "_fingerprint"} if not x.endswith("__")}
+    private |= {"cores", "selector", "signature"}
+    public = "buffers.rows", "buffers.base.Buffer", "buffers.mixture.", "buffers.functions."
+    public += "buffers.sharded.sharded", "sampling.base.Sampler"
+    public += "sampling.uniform.Uniform", "sampling.proportional.Proportional"
+    assert len(layers) > 40
+    for file in layers:
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
+                assert node.attr not in private, f"{file}:{node.lineno}"
+        for name in (x.removeprefix("jaxreplay._src.") for x in imports(file)):
+            if name.startswith(("buffers.", "storage.", "sampling.")):
+                assert name.startswith(public), f"{file} imports {name}"
+
+
+def test_code_about_replay_does_not_steer_the_compiler():
+    """The table and its packing are about bytes. All else calls a structure."""
+    for file in files_of(["sampling", "storage"]):
+        if file.stem not in ("table", "packing", "bits"):
+            steering = [x for x in imports(file) if "xla.fusion" in x or "xla.ordering" in x]
+            assert not steering, file
 
 
 def test_only_compat_knows_versions_and_private_parts_of_jax():

@@ -12,7 +12,7 @@ from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.routing import Router
 from jaxreplay._src.frames import FrameStack, autoreset_mode, stacks_of
 from jaxreplay._src.inputs import arguments
-from jaxreplay._src.inputs.examples import end_leaves, step_spec
+from jaxreplay._src.inputs.examples import end_leaves, measured_leaf, step_spec
 from jaxreplay._src.inputs.signature import (
     Align,
     Autoreset,
@@ -25,22 +25,19 @@ from jaxreplay._src.inputs.signature import (
 )
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree, Step
-from jaxreplay._src.sampling.base import Sampler
-from jaxreplay._src.sampling.proportional import Proportional
-from jaxreplay._src.sampling.rank import RankBased
+from jaxreplay._src.sampling.base import Sampler, Selector, check_sampler
 from jaxreplay._src.sampling.uniform import Uniform
-from jaxreplay._src.storage.eviction import LowestPriority, Reservoir, Survivors
-from jaxreplay._src.storage.items import Items
+from jaxreplay._src.slots import PriorityFrom
+from jaxreplay._src.storage.eviction import Lowest, Reservoir, Survivors
 from jaxreplay._src.storage.lanes import Lanes
-from jaxreplay._src.storage.layout import Layout
-from jaxreplay._src.storage.ring import Ring
+from jaxreplay._src.storage.layout import ItemRing, Layout
 from jaxreplay._src.storage.sequences import Windows
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.storage.transitions import Transitions
+from jaxreplay._src.structures.ring import Ring
 from jaxreplay._src.xla.arrays import ceil_div
 from jaxreplay._src.xla.compat import as_carry
 
-_SAMPLERS = Uniform, Proportional, RankBased
 _UNIFORM = Uniform()
 
 
@@ -51,6 +48,7 @@ def item_buffer(
     sampler: Sampler = _UNIFORM,
     evict: Evict = "oldest",
     key: Array | None = None,
+    by: str | None = None,
 ) -> Buffer:
     """An empty buffer of independent items.
 
@@ -58,11 +56,14 @@ def item_buffer(
         example: One item, without batch axes: any pytree of arrays, Python scalars or
             `jax.ShapeDtypeStruct`s. Only its structure, shapes and dtypes matter.
         capacity: How many items fit, up to 2**30.
-        sampler: `Uniform()`, `Proportional()` or `RankBased()`.
+        sampler: Such as `Uniform()` or `Proportional()`.
         evict: Which item leaves a full buffer: the `"oldest"`; one at random, so that each item
-            ever offered is equally likely to be held (`"reservoir"`); or the one of
-            `"lowest_priority"`, which may be the new one, and among equals is the oldest.
+            ever offered is equally likely to be held (`"reservoir"`); the one of
+            `"lowest_priority"`; or the one that is `"lowest"` in the leaf `by`. Under the last two
+            that may be the new item, and among equals it is the oldest.
         key: For `"reservoir"`, a PRNG key.
+        by: For `"lowest"`, the path of a scalar leaf, such as `"return"`. Its sign counts, and NaN
+            is the lowest of all.
 
     Example:
         >>> buffer = jaxreplay.item_buffer({"obs": jnp.zeros(4), "action": 0}, 1000)
@@ -70,24 +71,41 @@ def item_buffer(
         >>> buffer.sample(jax.random.key(0), 32).data["obs"].shape
         (32, 4)
     """
-    _check_sampler(sampler)
+    check_sampler(sampler)
     spec, capacity = Spec.of(example), arguments.integer(capacity, "capacity")
-    arguments.choice(evict, "evict", ("oldest", "reservoir", "lowest_priority"))
+    arguments.choice(evict, "evict", ("oldest", "reservoir", "lowest_priority", "lowest"))
     if (key is None) == (evict == "reservoir"):
         raise ValueError(
             "evict='reservoir' needs a key, such as jax.random.key(0); no other takes one."
         )
-    layout: Layout = Items(Ring.empty(capacity))
+    if (by is None) == (evict == "lowest"):
+        raise ValueError("evict='lowest' needs by, the path of a scalar leaf; no other takes one.")
+    layout: Layout = ItemRing(Ring.empty(capacity))
     if evict == "reservoir":
         layout = Survivors.empty(Reservoir.empty(arguments.random_key(key)), capacity)
     elif evict == "lowest_priority":
-        if isinstance(sampler, Uniform):
-            raise ValueError(
-                "evict='lowest_priority' needs priorities, and Uniform keeps none. To draw "
-                "uniformly all the same, pass sampler=jaxreplay.Proportional(alpha=0)."
-            )
-        layout = Survivors.empty(LowestPriority.empty(capacity), capacity)
-    return _join(Table.zeros(spec, capacity), layout, ItemSignature(spec, capacity, evict), sampler)
+        layout = Survivors.empty(Lowest.empty(capacity), capacity)
+    elif evict == "lowest":
+        by = (leaf := spec.leaves[i := measured_leaf(spec, by)]).path
+        layout = Survivors.empty(Lowest.empty(capacity, i, leaf), capacity)
+    signature = ItemSignature(spec, capacity, evict, by)
+    buffer = _join(Table.zeros(spec, capacity), layout, signature, sampler)
+    _check_eviction(evict, buffer._router.cores[0].selector)
+    return buffer
+
+
+def _check_eviction(evict: Evict, selector: Selector) -> None:
+    if evict == "lowest_priority" and selector.prioritized is None:
+        raise ValueError(
+            "evict='lowest_priority' needs priorities, and this sampler keeps none. To draw "
+            "uniformly all the same, pass sampler=jaxreplay.Proportional(alpha=0), or go by a leaf "
+            "of the item with evict='lowest'."
+        )
+    if evict != "oldest" and "count" in selector.options:
+        raise ValueError(
+            f"Recent needs evict='oldest'; under {evict!r} the items lie in no order of age. Mix "
+            f"this buffer with a small one that holds the newest, by jaxreplay.mixture."
+        )
 
 
 def transition_buffer(
@@ -124,7 +142,7 @@ def transition_buffer(
         padding: What precedes an episode's first frame: `"zero"`, or that frame (`"repeat"`).
         keep_final_obs: Keep the observation after a termination too, as its `next_obs`. That takes
             `final_obs` and a row for each episode, or under `"next_step"` waits for the dummy step.
-        sampler: `Uniform()`, `Proportional()` or `RankBased()`.
+        sampler: Such as `Uniform()` or `Proportional()`.
 
     Example:
         >>> Step = jaxreplay.Step
@@ -136,7 +154,7 @@ def transition_buffer(
         >>> t.obs.item(), t.next_obs.item(), t.discount.item()
         (11, 12, 0.5)
     """
-    _check_sampler(sampler)
+    check_sampler(sampler)
     mode = autoreset_mode(autoreset)
     arguments.choice(padding, "padding", ("zero", "repeat"))
     step = step_spec(
@@ -164,12 +182,12 @@ def sequence_buffer(
     episode_end: str | Sequence[str] | None = None,
     within_episode: bool = False,
     align: Align = "time",
+    priority_from: PriorityFrom = "max",
     sampler: Sampler = _UNIFORM,
 ) -> Buffer:
     """An empty buffer that takes steps from parallel environments and yields windows of them.
 
-    A window is `length` consecutive steps of one environment, and has one priority: at first the
-    largest that its steps were added with.
+    A window is `length` consecutive steps of one environment, and has one priority.
 
     Args:
         example: One step of one environment: any pytree.
@@ -184,7 +202,9 @@ def sequence_buffer(
         align: `"episode"` counts periods from each episode's first step, and cuts windows at its
             end. Their rest is zeros, where `in_episode` is false. Capacity is then rounded up to
             a multiple of `num_envs` alone.
-        sampler: `Uniform()`, `Proportional()` or `RankBased()`.
+        priority_from: Which of its steps' priorities a window starts with: the `"max"` in
+            magnitude, the `"first"` or the `"last"`. If that was not given, it gets the default.
+        sampler: Such as `Uniform()` or `Proportional()`.
 
     Example:
         >>> buffer = jaxreplay.sequence_buffer(
@@ -194,7 +214,7 @@ def sequence_buffer(
         >>> batch.data["obs"].tolist(), batch.in_episode.tolist()
         ([[1, 2, 3]], [[True, True, False]])
     """
-    _check_sampler(sampler)
+    check_sampler(sampler)
     spec = Spec.of(example)
     length, period = arguments.integer(length, "length"), arguments.integer(period, "period")
     if arguments.choice(within_episode, "within_episode", (True, False)) and episode_end is None:
@@ -210,32 +230,16 @@ def sequence_buffer(
             f"so there may never be one to draw. A capacity of {enough} always holds one (in a "
             f"sharded buffer, for each shard)."
         )
+    arguments.choice(priority_from, "priority_from", ("max", "first", "last"))
     signature = SequenceSignature(
-        spec, capacity, num_envs, length, period, ends, within_episode, align
+        spec, capacity, num_envs, length, period, ends, within_episode, align, priority_from
     )
     return _join(*Windows.empty(signature), signature, sampler)
 
 
-def _check_sampler(sampler: Any) -> None:
-    if not isinstance(sampler, Sampler):
-        raise TypeError(
-            f"sampler must be jaxreplay.Uniform(), Proportional() or RankBased(), with the "
-            f"parentheses, got {sampler!r}."
-        )
-    if type(sampler) in _SAMPLERS:
-        return
-    unsupported = f"subclasses of samplers are not supported, and {type(sampler).__name__} is one."
-    if not isinstance(sampler, _SAMPLERS):
-        raise NotImplementedError(f"{unsupported} Use Uniform, Proportional or RankBased.")
-    arguments.warn(
-        f"{unsupported} Its own methods may be ignored, and `load` gives its parent. Apply your "
-        f"rule to the priorities that you pass instead."
-    )
-
-
 def _join(table: Table, layout: Layout, signature: Signature, sampler: Sampler) -> Buffer:
-    delayed = signature.capacity if isinstance(layout, Lanes) else 0
-    selector = sampler._selector(layout.num_slots, layout.population, delayed)
+    delayed_rows = signature.capacity if isinstance(layout, Lanes) else 0
+    selector = sampler._selector(layout.population, delayed_rows)
     core = Core(table, layout, selector, jnp.zeros((), jnp.int32), signature)
     return Buffer(Router((as_carry(core),)))
 

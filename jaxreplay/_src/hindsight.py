@@ -14,10 +14,9 @@ from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.mixture import Mixture
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import Batch, PyTree
-from jaxreplay._src.storage.returns import returns
 from jaxreplay._src.xla.arrays import align, iota, select
 
-GoalFunction = Callable[[Any, Any], Any]
+GoalFunction = Callable[..., Any]
 
 
 def hindsight(
@@ -33,6 +32,7 @@ def hindsight(
     terminal_fn: GoalFunction | None = None,
     gamma: ArrayLike | None = None,
     n_step: ArrayLike | None = None,
+    with_step: bool = False,
 ) -> Batch:
     """Give some of a batch's transitions a goal that their own episode went on to reach.
 
@@ -53,6 +53,8 @@ def hindsight(
             stored terminations.
         gamma: Replaces the buffer's. Pass what you passed to `sample`.
         n_step: Likewise.
+        with_step: Give both functions that step's stored `Step` as a third argument, for a reward
+            that depends on the action or on extras.
 
     Example:
         >>> at = lambda x: {"achieved_goal": x, "desired_goal": 0 * x + 9}
@@ -125,17 +127,23 @@ def hindsight(
     steps, after = (buffer.ahead(index, x).data for x in (offsets, offsets + 1))
 
     def each_step(function: GoalFunction, name: str, like: Any) -> Any:
-        def one(outcome: Any, goal: Any) -> Any:
-            result = function(outcome, goal)
+        def one(outcome: Any, goal: Any, step: Any) -> Any:
+            try:
+                result = function(outcome, goal, step) if with_step else function(outcome, goal)
+            except jax.errors.JAXTypeError as error:
+                raise TypeError(
+                    f"{name} gets traced JAX arrays. Write it with jax.numpy in place of NumPy, "
+                    f"and jnp.where in place of `if`."
+                ) from error
             wanted = jax.tree.map(lambda x: x.shape[axis + 1 :], like)
             if (came := jax.tree.map(jnp.shape, result)) != wanted:
                 raise ValueError(f"{name} is for one step: expected shape {wanted}, got {came}.")
             return jax.tree.map(lambda x, y: jnp.asarray(x).astype(y.dtype), result, like)
 
-        mapped = jax.vmap(one, (0, None))
+        mapped = jax.vmap(one, (0, None, 0))
         for _ in range(axis):
             mapped = jax.vmap(mapped)
-        return mapped(reached(after.obs), goal)
+        return mapped(reached(after.obs), goal, steps)
 
     terminal = steps.terminated
     if terminal_fn is not None:
@@ -147,7 +155,9 @@ def hindsight(
     rewards = each_step(reward_fn, "reward_fn", steps.reward)
     per_row = rewards, steps.discount, counts, taken < first_end, gammas
     flat = jax.tree.map(lambda x: x.reshape(left.size, *x.shape[axis:]), per_row)
-    reward, discount = jax.tree.map(lambda x: x.reshape(left.shape + x.shape[1:]), returns(*flat))
+    reward, discount = jax.tree.map(
+        lambda x: x.reshape(left.shape + x.shape[1:]), rows.returns(*flat)
+    )
     new = old.replace(
         obs=with_goal(old.obs, 0),
         reward=reward,

@@ -1,19 +1,26 @@
 """What layouts tell samplers. Neither side knows more of the other than this."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 from jax import Array
 
+PriorityFrom = Literal["max", "first", "last"]
+
 
 class Delay(NamedTuple):
-    """Links inputs to slots, in a layout whose slots open some time after a write."""
+    """Links a write's inputs to slots, in a layout whose slots open some time after the write.
+
+    The rows of the k-th opened slot of a lane are `recent[k * stride :][:span]`.
+    """
 
     written: Array  # int32[inputs]: the row that each input went to, or NOWHERE
-    # The k-th opened slot of a lane takes the largest priority in `recent[k * stride :][:span]`.
     recent: Array  # int32[rows, lanes]: consecutive rows
     stride: int
     span: int
-    depth: Array | None  # like `recent`; if given, a slot's j-th row counts only at depth j or more
+    # int32[rows, lanes]: each row's place in its episode. If given, a slot's rows end with that.
+    depth: Array | None
+    priority_from: PriorityFrom
 
 
 class Changes(NamedTuple):
@@ -23,19 +30,22 @@ class Changes(NamedTuple):
     `[n, lanes]`.
     """
 
-    closed: Array | None = None  # were open, and their example is gone
-    opened: Array | None = None  # hold a newly drawable example; oldest first
-    reused: bool = False  # every closed slot is among the opened ones
-    delay: Delay | None = None  # None: the opened slots are the inputs, in order
+    closed: Array | None = None  # int32[]: slots that were open, and whose example is gone
+    opened: Array | None = None  # int32[]: slots with a newly drawable example, oldest first
+    reused: bool = False  # whether every closed slot is among the opened ones
+    delay: Delay | None = None  # None if the opened slots are the inputs, in order
+    lanes: Array | None = None  # int32[lanes]: the lanes that were written, unless that is all
 
 
 class Population(NamedTuple):
-    """The open slots. Each lane is a ring of as many slots, which close in the order they opened.
-
-    Only items that are evicted by another rule than age break that order, and they leave no gaps.
+    """The open slots. Each lane is a ring of equally many slots, which close in the order they
+    opened. Only items that leave by another rule than age break that order.
     """
 
-    size: Array  # int32[]
-    counts: Array  # int32[lanes]
-    first: Array  # int32[lanes]: the place in its lane from which to look for the oldest
-    gaps: bool  # if False, a lane's open slots are the run that starts at `first`
+    num_slots: int
+    size: Array  # int32[]: how many slots are open
+    counts: Array  # int32[lanes]: how many of each lane's
+    first: Array  # int32[lanes]: the place in the lane from which to look for the oldest
+    gaps: bool  # If False, a lane's open slots are the run that starts at `first`.
+    is_open: Callable[[Array], Array]  # of slots in an array of any shape
+    age: Callable[[Array], Array]  # likewise

@@ -1,7 +1,6 @@
 """Helpers for trees and states."""
 
-from jaxreplay._src.flashbax.absent import refusing
-from jaxreplay._src.flashbax.utils import get_timestep_count, get_tree_shape_prefix
+from jaxreplay._src.flashbax.arrays import get_tree_shape_prefix
+from jaxreplay._src.flashbax.utils import add_dim_to_args, get_timestep_count
 
-__all__ = ["get_timestep_count", "get_tree_shape_prefix"]
-__getattr__ = refusing(__name__)
+__all__ = ["add_dim_to_args", "get_timestep_count", "get_tree_shape_prefix"]

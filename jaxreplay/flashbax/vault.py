@@ -1,5 +1,5 @@
-"""Not offered. `Vault` raises an error that gives the alternatives."""
+"""Experience on disk, in flashbax's format."""
 
-from jaxreplay._src.flashbax.absent import refusing
+from jaxreplay._src.flashbax.vault import Vault
 
-__getattr__ = refusing(__name__)
+__all__ = ["Vault"]

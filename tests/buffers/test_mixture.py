@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from jaxreplay._src.buffers.shares import allot
+from jaxreplay._src.structures.shares import allot
 from tests.support.checks import assert_close, assert_frequencies
-from tests.support.draws import KEY, keys, many, row
+from tests.support.draws import KEY, many, row
 from tests.support.items import LINEAR, contents, holding
 from tests.support.kinds import Transitions, filled
 
@@ -52,7 +52,8 @@ def test_rows_are_always_allotted_in_full_and_within_supply():
     shares = np.float32(rng.random((50_000, 4)) * (rng.random((50_000, 4)) < 0.7))
     shares[::2] = shares[::2].round(1)
     supply = rng.choice(np.int32([0, 1, 30, 333, 1000]), shares.shape)
-    rows = jax.jit(jax.vmap(lambda *args: allot(*args, 1000)))(keys(len(shares)), shares, supply)
+    uniform = jax.random.uniform(KEY, (len(shares),))
+    rows = jax.jit(jax.vmap(lambda *args: allot(*args, 1000)))(uniform, shares, supply)
     assert ((rows >= 0) & (rows <= supply)).all()
     np.testing.assert_array_equal(rows.sum(1), np.minimum(supply.sum(1), 1000))
 

@@ -101,7 +101,7 @@ def signal_at_line(line, handler):
     def trace(frame, event, _):
         nonlocal line
         file = frame.f_code.co_filename
-        if not any(f"_src/{layer}/" in file for layer in ("memory", "gymnasium", "host")):
+        if not any(f"_src/{layer}/" in file for layer in ("memory", "gymnasium")):
             return None
         # Python never delivers a signal as it leaves a lock's block, where a trace function can.
         if event == "line" and "with self._" not in linecache.getline(file, frame.f_lineno):

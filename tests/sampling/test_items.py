@@ -129,8 +129,7 @@ def test_counters_past_32_bits(sampler):
     (core,) = buffer._router.cores
     core = core.replace(layout=core.layout.replace(ring=core.layout.ring.replace(laps=last)))
     if isinstance(sampler, jr.RankBased):
-        ranking = core.selector.ranking.replace(births=jnp.stack([last // 9, last - 2]))
-        core = core.replace(selector=core.selector.replace(ranking=ranking))
+        core = core.replace(selector=core.selector.replace(births=jnp.stack([last // 9, last - 2])))
     buffer = buffer.replace(_router=buffer._router.replace(cores=(core,)))
     buffer = buffer.add([0, 1])
     old = contents(buffer).index

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from jaxreplay._src.sampling.power_law import PowerLaw
 from jaxreplay._src.structures.noise import Noise
+from jaxreplay._src.structures.power_law import PowerLaw
 from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import keys, many
 from tests.support.items import contents, holding

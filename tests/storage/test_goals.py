@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from tests.io.checkpoint_cases import CASES, FIXTURES, with_history
+from tests.saving.checkpoint_cases import CASES, FIXTURES, with_history
 from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import KEY, row
 from tests.support.rollouts import drawable, holding, pairs, steps

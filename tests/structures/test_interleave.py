@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxreplay._src.structures.interleave import interleave
+from jaxreplay._src.structures.bitmap import interleave
 from jaxreplay._src.xla.arrays import NOWHERE
 
 

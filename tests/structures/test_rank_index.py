@@ -17,7 +17,7 @@ def test_ranks_match_a_numpy_sort_across_many_merges(platform):
     buffer = jr.item_buffer(0, capacity, sampler=jr.RankBased())
     priority, seen, added, merges, old = {}, 1.0, 0, 0, []
     for step in range(250):
-        used = int(buffer._router.cores[0].selector.ranking.index.log_used)
+        used = int(buffer._router.cores[0].selector.index.log_used)
         n = 2600 if step % 50 == 7 else 200  # some longer than the log
         if step % 97 == 96:
             buffer, priority, seen = buffer.clear(), {}, 1.0
@@ -36,7 +36,7 @@ def test_ranks_match_a_numpy_sort_across_many_merges(platform):
                 if id in priority:
                     best[id] = max(p, best.get(id, 0))
             priority, seen = priority | best, max([seen, *best.values()])
-        merges += int(buffer._router.cores[0].selector.ranking.index.log_used) < used
+        merges += int(buffer._router.cores[0].selector.index.log_used) < used
         ids = np.array(list(priority), int)
         wanted = ids[np.lexsort((-ids, -np.array(list(priority.values()))))]
         top = jax.device_get(buffer.top(capacity))

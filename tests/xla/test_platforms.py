@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from jaxreplay._src.xla import compat, rows
+from jaxreplay._src.xla import compat
 from jaxreplay._src.xla.fusion import by_platform
 from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import many
@@ -57,9 +57,7 @@ def test_frequencies_in_a_deep_tree(sampler, platform):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.uint32])
-def test_a_large_table_gives_the_rows_asked_for(dtype, platform, monkeypatch):
-    """Only such a table is prefetched from. Zeros and others change what that counts."""
-    monkeypatch.setattr(rows, "GATHERS_ON_ONE_THREAD", True)
+def test_a_large_table_gives_the_rows_asked_for(dtype, platform):
     size, rng = 2**16, np.random.default_rng(0)
     items = (rng.integers(2, size=(size, 1)) * rng.integers(99, size=(size, 24))).astype(dtype)
     buffer, slots = jr.item_buffer(items[0], size).add(items), rng.integers(size, size=64)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +14,18 @@ from jax.typing import ArrayLike
 
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.describe import describe, fingerprint, state_of
-from jaxreplay._src.buffers.routing import Change, Counted, Router
+from jaxreplay._src.buffers.routing import Change, Router, WithStatic
 from jaxreplay._src.buffers.stats import priority_stats
 from jaxreplay._src.buffers.weights import Normalize
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.inputs.casts import cast, owned
+from jaxreplay._src.inputs.spec import Spec, label
 from jaxreplay._src.records import Batch, Index, PyTree, no_attribute
-from jaxreplay._src.storage.layout import Ask
-from jaxreplay._src.xla.arrays import saturating_sum, take
+from jaxreplay._src.storage.layout import ReadOptions
+from jaxreplay._src.xla.arrays import is_key, saturating_sum, take
 from jaxreplay._src.xla.assertions import expect
 
+_INT = np.dtype(np.int32)
 _OUR_NAMES = {
     "can_sample": "`buffer.added >= n`, or import jaxreplay.flashbax",
     "can_add": "`buffer.size + n <= buffer.capacity`",
@@ -87,7 +89,7 @@ class Buffer:
     @property
     def rejected_priorities(self) -> Array:
         """How many NaN or infinite priorities were ignored. `clear` does not reset it."""
-        return self._total(lambda core: core.selector.rejected + 0 * core.added)
+        return self._total(lambda core: core.rejected)
 
     @property
     def gamma(self) -> Array:
@@ -123,20 +125,29 @@ class Buffer:
         return self._setting("keep_final_obs")
 
     def add(
-        self, items: PyTree, *, priority: Any = None, mask: Any = None, pool: str | None = None
+        self,
+        items: PyTree,
+        *,
+        priority: Any = None,
+        mask: Any = None,
+        pool: str | None = None,
+        envs: Any = None,
     ) -> Self:
         """Store items or steps. A full buffer evicts, by default its oldest.
 
         Args:
             items: Shaped like the example, after the batch axes. Items have none, `[n]` or
                 `[time, env]`, and are read row by row. Steps have `[env]` or `[time, env]`.
-            priority: A scalar or one for each row; the sign is ignored. Without it, or where it
-                is NaN or infinite, an example gets the sampler's default.
+            priority: A scalar or one for each row. Only `Custom` heeds the sign. Without it, or
+                where it is NaN or infinite, an example gets the sampler's default.
             mask: A scalar or one for each row. Where false, the item is not stored, or the
                 environment did not step.
             pool: Required by a mixture.
+            envs: For steps of some environments only: their distinct numbers, which may be traced.
+                The `env` axis then has that length, and the cost does not grow with `num_envs`.
+                Wrong numbers that are traced are dropped, and fail under `checkify`.
         """
-        return self._apply(self._check_add(items, priority, mask, pool)[0])
+        return self._apply(self._check_add(items, priority, mask, pool, envs)[0])
 
     def sample(
         self,
@@ -167,7 +178,7 @@ class Buffer:
         return self._router.sample(
             arguments.random_key(key),
             _batch_size(batch_size),
-            Ask(None if gamma is None else arguments.real(gamma, "gamma", high=1), steps),
+            ReadOptions(None if gamma is None else arguments.real(gamma, "gamma", high=1), steps),
             arguments.real(beta, "beta"),
             arguments.choice(normalize, "normalize", ("batch", "buffer", None)),
         )
@@ -201,7 +212,10 @@ class Buffer:
         return self._router.read_at(Core.get, self._index(index))
 
     def priorities(self, index: Index) -> Array:
-        """Magnitudes before epsilon and alpha: 0 where the example has left, 1 under `Uniform`."""
+        """The examples' priorities before epsilon and alpha, and 0 where they have left.
+
+        Under `Custom` they are the masses, and under a sampler that keeps none they are 1.
+        """
         return self._router.read_at(Core.priorities, self._index(index))
 
     def age(self, index: Index) -> Array:
@@ -219,11 +233,85 @@ class Buffer:
         the last axis.
         """
         self._require("index_of")
-        position, slots = self._router.position(pool), cast(slots, np.dtype(np.int32), "slots")
+        position, slots = self._router.position(pool), cast(slots, _INT, "slots")
         slots = jnp.asarray(slots)
         pools = None if pool is None else jnp.full_like(slots, position)
         index = Index(slots, jnp.zeros_like(slots, jnp.uint32), pools)
         return self._router.read_at(Core.index_of, self._index(index))
+
+    def index_at(self, age: Any, *, env: Any = 0, pool: str | None = None) -> Index:
+        """The inverse of `age`: the example that starts at that age in that environment.
+
+        `age` and `env` broadcast together, and may be traced. The index is invalid where no
+        drawable example starts there. A mixture requires `pool`.
+
+        Example:
+            >>> buffer = jaxreplay.item_buffer(0, 4).add(jnp.array([7, 8, 9]))
+            >>> buffer.get(buffer.index_at(jnp.arange(2))).data.tolist()
+            [9, 8]
+        """
+        position = self._router.position(pool)
+        self._require("index_at", pool=position)
+        age, env = cast(age, _INT, "age"), cast(env, _INT, "env")
+        try:
+            age, env = jnp.broadcast_arrays(age, env)
+        except ValueError:
+            raise ValueError(
+                f"age has shape {age.shape} and env {env.shape}, which do not broadcast together. "
+                f"For every age in every environment, pass age[:, None]."
+            ) from None
+        return self._router.read(Core.index_at, age, env, pool=position)
+
+    def shift(self, index: Index, offset: Any) -> Index:
+        """For windows, the one that starts `offset` steps later in the same environment.
+
+        It may belong to another episode. It is invalid where no drawable window starts there.
+
+        Args:
+            index: From a `Batch`.
+            offset: A scalar, or integers with the index's shape and any further axes. A negative
+                one goes back.
+
+        Example:
+            >>> buffer = jaxreplay.sequence_buffer(0, 8, num_envs=1, length=2)
+            >>> buffer = buffer.add(jnp.arange(4)[:, None])
+            >>> buffer.get(buffer.shift(buffer.index_at(3), jnp.array([1, 2]))).data.tolist()
+            [[1, 2], [2, 3]]
+        """
+        index = self._index(index, "shift")
+        return self._router.read_at(Core.shift, index, _offset(offset, index))
+
+    def around(self, index: Index, length: int, *, before: int = 0) -> Batch:
+        """For transitions, the one-step `Transition`s around each example.
+
+        The data has a further axis of `before + length` steps, with the example's own at position
+        `before`. `in_episode` is true where a step belongs to the same episode and is held whole.
+        Elsewhere the data is zeros. If `length <= n_step`, later steps are missing only where the
+        episode ended. The other fields are as `get` gives them.
+
+        Example:
+            >>> steps = jaxreplay.Step(*[jnp.arange(4)] * 3, jnp.arange(4) == 2, None)
+            >>> buffer = jaxreplay.transition_buffer(
+            ...     jax.tree.map(lambda x: x[0], steps), 8, num_envs=1, autoreset="same_step")
+            >>> buffer = buffer.add(jax.tree.map(lambda x: x[:, None], steps))
+            >>> chunk = buffer.around(buffer.index_of(1), 3)
+            >>> chunk.data.action.tolist(), chunk.in_episode.tolist()
+            ([1, 2, 0], [True, True, False])
+        """
+        index, most = self._index(index, "around"), arguments.MAX_BATCH_SIZE
+        length = arguments.integer(length, "length", high=most)
+        before = arguments.integer(before, "before", 0, most)
+        return self._router.read_at(WithStatic(Core.around, (before, length)), index)
+
+    def sampler_state(self, index: Index) -> PyTree:
+        """Under `Custom`, alone or in a `Blend`: the examples' states, and zeros where stale."""
+        index, specs = self._index(index), set(self._state_specs)
+        if None in specs or len(specs) > 1:
+            raise TypeError(
+                "sampler_state needs a Custom sampler, and in a mixture one with the same state in "
+                "every pool. For other samplers use priorities, and for one pool mixture.pools."
+            )
+        return self._router.read_at(Core.sampler_state, index)
 
     def steps_left(self, index: Index) -> Array:
         """For transitions, how many later observations of the same episode are stored.
@@ -253,14 +341,8 @@ class Buffer:
             >>> buffer.steps_left(index).tolist(), buffer.ahead(index, 1).data.obs.tolist()
             ([4, 1], [1, 4])
         """
-        index, offset = self._index(index, "ahead"), cast(offset, np.dtype(np.int32), "offset")
-        shape = np.shape(index.slot)
-        if offset.ndim and offset.shape[: len(shape)] != shape:
-            raise ValueError(
-                f"offset has shape {offset.shape}, but must be a scalar or start with the index's "
-                f"shape, {shape}. For the same offsets in every row, use jnp.broadcast_to."
-            )
-        return self._router.read_at(Core.ahead, index, offset)
+        index = self._index(index, "ahead")
+        return self._router.read_at(Core.ahead, index, _offset(offset, index))
 
     def episode_starts(self, index: Index) -> Array:
         """For windows, `[batch, length]` flags that are true at each first step of an episode.
@@ -301,9 +383,13 @@ class Buffer:
         return counts | priority_stats(self._router)
 
     def top(self, k: int) -> Batch:
-        """The `k` examples of highest priority, in order, with weight 1; invalid beyond `size`."""
+        """The `k` examples of highest priority, in order, with weight 1; invalid beyond `size`.
+
+        Among equal priorities, `RankBased` puts the newest first, and the others the lowest slot.
+        Without priorities, the newest of the last environment come first.
+        """
         self._require("top")
-        index = self._router.read(Counted(Core.top, k := self._count(k, "k")))
+        index = self._router.read(WithStatic(Core.top, (k := self._count(k, "k"),)))
         if index.slot.size > k:  # the best of each pool
             best = lax.top_k(jnp.where(index.slot >= 0, self.priorities(index), -1), k)[1]
             index = jax.tree.map(lambda x: take(x, best), index)
@@ -329,7 +415,40 @@ class Buffer:
     def with_alpha(self, alpha: Any) -> Self:
         """The same contents under another exponent. `Proportional` takes a pass over its slots."""
         self._require("with_alpha")
-        return self._apply(Change(Core.with_alpha, (arguments.real(alpha, "alpha"),)))
+        if any(self._state_specs):
+            raise TypeError("a Custom sampler has no alpha. Use with_sampler(params=...).")
+        return self._apply(Change(Core.with_options, ({"alpha": arguments.real(alpha, "alpha")},)))
+
+    def with_sampler(self, *, count: Any = None, shares: Any = None, params: PyTree = None) -> Self:
+        """The same contents under other options of the sampler, which may be traced.
+
+        Only what is named changes: in a `Blend` too, and in every pool that has it.
+
+        Args:
+            count: For `Recent`.
+            shares: For `Blend`, a list with one for each member.
+            params: For `Custom`, shaped as before. It takes a pass over the slots.
+
+        Example:
+            >>> buffer = jaxreplay.item_buffer(0, 4, sampler=jaxreplay.Recent(4)).add(jnp.arange(4))
+            >>> buffer.with_sampler(count=2).peek(4).probability.tolist()
+            [0.0, 0.0, 0.5, 0.5]
+        """
+        self._require("with_sampler")
+        options, checks = {}, [core.selector.options for core in self._router.cores]
+        named = (
+            ("count", count, "Recent"),
+            ("shares", shares, "Blend"),
+            ("params", params, "Custom"),
+        )
+        for name, value, sampler in (x for x in named if x[1] is not None):
+            if not (checked := [own[name](value) for own in checks if name in own]):
+                raise TypeError(
+                    f"this buffer's sampler has no {name}. That is for a {sampler} that was made "
+                    f"with {name}."
+                )
+            options[name] = checked[0]
+        return self._apply(Change(Core.with_options, (options,)))
 
     def clear(self, *, where: Any = True, pool: str | None = None) -> Self:
         """Empty the buffer, and reset the default priority, if `where`, which may be traced.
@@ -344,30 +463,44 @@ class Buffer:
     def peek(self, n: int) -> Batch:
         """An item buffer's `n` oldest, in order, with weight 1; invalid beyond `size`."""
         self._require("peek")
-        return self.get(self._router.read(Counted(Core.oldest, self._count(n, "n"))))
+        return self.get(self._router.read(WithStatic(Core.oldest, (self._count(n, "n"),))))
 
     def pop(self, n: int) -> tuple[Self, Batch]:
         """The buffer without its `n` oldest items, and those items as `peek` gives them."""
         batch = self.peek(n)
         return self._apply(Change(Core.drop_oldest, index=batch.index)), batch
 
-    def end_episodes(self, *, where: Any = True, final_obs: PyTree = None) -> Self:
+    def end_episodes(
+        self, *, where: Any = True, final_obs: PyTree = None, pool: str | None = None
+    ) -> Self:
         """Truncate the open episodes, when you reset environments by hand or resume a run.
 
         Args:
             where: A scalar, or a flag for each environment.
             final_obs: For transitions, the `[env]` observations that followed the last steps
                 added. Without them, each such step is only bootstrapped from, not drawn.
+            pool: In a mixture, the pool. Without it, all pools that have episodes.
         """
-        (signature,) = self._require("end_episodes")
-        where, final_obs = signature.ending(where, final_obs, self._router.shards)
-        return self._apply(Change(Core.end_episodes, (final_obs, where), axis=0, data_axes=1))
+        position = None if pool is None else self._router.position(pool)
+        pools = enumerate(self._router.cores)
+        chosen = [i for i, x in pools if position in (None, i) and x.signature.tracks_episodes]
+        for i in chosen or [position or 0]:  # If none has episodes, that is an error.
+            (signature,) = self._require("end_episodes", pool=i)
+            where, final_obs = signature.ending(where, final_obs, self._router.shards)
+        args = final_obs, where
+        return self._apply(Change(Core.end_episodes, args, axis=0, pool=position, data_axes=1))
 
-    def update_data(self, index: Index, values: PyTree, *, mask: Any = None) -> Self:
+    def update_data(
+        self,
+        index: Index,
+        values: PyTree,
+        *,
+        mask: Any = None,
+        combine: Literal["last", "sum"] = "last",
+    ) -> Self:
         """Overwrite some leaves of stored examples, such as rewards or recurrent states.
 
-        Examples that have left the buffer are ignored. Where rows overlap, the last wins. Episode
-        ends stay as they were added.
+        Examples that have left the buffer are ignored. Episode ends stay as they were added.
 
         Args:
             index: From a `Batch`.
@@ -375,6 +508,8 @@ class Buffer:
                 for windows, `length`. For transitions, a dict with some of `action`, `reward` and
                 `extras`, of the first step alone: the reward is not the n-step sum.
             mask: For each row, or each step of a window. Where false, nothing is written.
+            combine: `"last"` replaces what is stored, and where rows overlap the last one wins.
+                `"sum"` adds to what is stored, in its dtype, and every row counts.
 
         Example:
             >>> buffer = jaxreplay.item_buffer({"x": 0, "y": 0}, 4).add({"x": 1, "y": 2})
@@ -382,7 +517,8 @@ class Buffer:
             >>> buffer.peek(1).data["y"].tolist()
             [9]
         """
-        return self._update_data(self._index(index), values, mask, "values")
+        sums = arguments.choice(combine, "combine", ("last", "sum")) == "sum"
+        return self._update_data(self._index(index), values, mask, "values", sums)
 
     def update_steps(self, index: Index, steps: PyTree, *, mask: Any = None) -> Self:
         """`update_data`, for a sequence buffer.
@@ -393,7 +529,7 @@ class Buffer:
             >>> buffer.update_steps(buffer.top(1).index, jnp.array([[5, 6]])).top(1).data.tolist()
             [[5, 6]]
         """
-        return self._update_data(self._index(index, "update_steps"), steps, mask, "steps")
+        return self._update_data(self._index(index, "update_steps"), steps, mask, "steps", False)
 
     def __repr__(self) -> str:
         return f"{describe(self._router)[:-1]}{state_of(self._router, lambda: self.size)})"
@@ -403,24 +539,47 @@ class Buffer:
         def __getattr__(self, name: str) -> NoReturn:
             raise no_attribute(self, name, _OUR_NAMES)
 
-    def _update_data(self, index: Index, values: PyTree, mask: Any, name: str) -> Self:
+    def _update_data(self, index: Index, values: PyTree, mask: Any, name: str, sums: bool) -> Self:
         for signature in self._require("update_data"):  # every pool must be able to take them
             checked = signature.values(values, mask, np.shape(index.slot), name)
-        axes = len(signature.value_axes(np.shape(index.slot)))
-        return self._apply(Change(Core.update_data, checked, index, data_axes=axes))
+        for path, x in checked[0].items():
+            if sums and (is_key(x.dtype) or x.dtype == np.bool_):
+                raise TypeError(
+                    f"combine='sum' needs numbers, but {label(name, path)} is {x.dtype}."
+                )
+        axes, op = len(signature.value_axes(np.shape(index.slot))), Core.update_data
+        return self._apply(Change(WithStatic(op, (sums,)), checked, index, data_axes=axes))
 
     def _check_add(
-        self, items: PyTree, priority: Any, mask: Any, pool: str | None, on_host: bool = False
+        self,
+        items: PyTree,
+        priority: Any,
+        mask: Any,
+        pool: str | None,
+        envs: Any,
+        on_host: bool = False,
     ) -> tuple[Change, tuple[int, ...]]:
-        """An add and its batch axes. If `on_host`, see `Signature.items`."""
+        """An add and its batch axes. For `on_host`, see `Signature.items`."""
         position = self._router.position(pool)
-        items, shape = self._require("add")[position].items(items, self._router.shards, on_host)
+        (signature,) = self._require("add" if envs is None else "envs", pool=position)
+        lanes = signature.lanes * self._router.shards
+        if envs is not None:
+            lanes = (envs := arguments.env_numbers(envs, lanes)).size
+        items, shape = signature.items(items, lanes, on_host)
         if priority is not None:
             priority = arguments.per_row(priority, "priority", shape, np.float32, on_host)
         if mask is not None:
             mask = arguments.per_row(mask, "mask", shape, bool, on_host)
-        self._router.check_split(shape, "what you add")
-        return Change(Core.add, (items, priority, mask), None, len(shape) - 1, position), shape
+        if envs is None:
+            self._router.check_split(shape, "what you add")
+        axis = len(shape) - 1 if envs is None else None
+        return Change(Core.add, (items, priority, mask, envs), None, axis, position), shape
+
+    @property
+    def _state_specs(self) -> list[Spec | None]:
+        """For each core, what its `Custom` keeps for an example."""
+        parts = (core.selector.prioritized for core in self._router.cores)
+        return [None if part is None else part.state_spec for part in parts]
 
     def _apply(self, change: Change, drawn: Index | None = None) -> Self:
         return self._with(self._router.apply(change, drawn))
@@ -441,8 +600,8 @@ class Buffer:
         """A count, summed over pools and shards, in an array that outlives a donated buffer."""
         return _sum([read(core) for core in self._router.cores], len(self._router.stacked_axes))
 
-    def _require(self, operation: str, stacked: bool = False) -> list[Any]:
-        """The cores' signatures, or an error if this buffer cannot do the `operation`."""
+    def _require(self, operation: str, stacked: bool = False, pool: int | None = None) -> list[Any]:
+        """The signatures of all cores or of one `pool`. Raises if they lack the `operation`."""
         if (axes := self._router.stacked_axes) and not stacked:
             raise ValueError(
                 f"this is a stack of buffers with leading axes {axes}. Call its "
@@ -450,9 +609,10 @@ class Buffer:
             )
         if operation in self._router.REFUSALS:
             raise TypeError(self._router.REFUSALS[operation])
-        for core in self._router.cores:
+        cores = self._router.cores if pool is None else [self._router.cores[pool]]
+        for core in cores:
             core.signature.require(operation)
-        return [core.signature for core in self._router.cores]
+        return [core.signature for core in cores]
 
     def _index(self, index: Index, operation: str = "get") -> Index:
         self._require(operation)
@@ -467,9 +627,6 @@ class Buffer:
             raise ValueError(f"index comes from {came}. Give it to the buffer that drew it.")
         self._router.check_split(np.shape(index.slot), "index")
         return jax.tree.map(owned, index)
-
-
-B = TypeVar("B", bound=Buffer)
 
 
 def _register(cls: type[Buffer]) -> None:
@@ -514,61 +671,15 @@ def _pools_differ(name: str) -> str:
     return f"the pools differ in {name}. Use mixture.pools[name].{name}."
 
 
+def _offset(offset: Any, index: Index) -> Any:
+    offset, shape = cast(offset, _INT, "offset"), np.shape(index.slot)
+    if offset.ndim and offset.shape[: len(shape)] != shape:
+        raise ValueError(
+            f"offset has shape {offset.shape}, but must be a scalar or start with the index's "
+            f"shape, {shape}. For the same offsets in every row, use jnp.broadcast_to."
+        )
+    return offset
+
+
 def _batch_size(value: Any) -> int:
     return arguments.integer(value, "batch_size", high=arguments.MAX_BATCH_SIZE)
-
-
-def _check_buffer(buffer: Any) -> None:
-    if not isinstance(buffer, Buffer):
-        raise TypeError(f"the first argument must be a buffer, got {type(buffer).__name__}.")
-
-
-def add(
-    buffer: B, items: PyTree, *, priority: Any = None, mask: Any = None, pool: str | None = None
-) -> B:
-    """`buffer.add`, for `jax.jit(jaxreplay.add, donate_argnums=0)` and `jax.vmap`.
-
-    Example:
-        >>> add = jax.jit(jaxreplay.add, donate_argnums=0)
-        >>> int(add(jaxreplay.item_buffer(0, 4), 7).size)
-        1
-    """
-    _check_buffer(buffer)
-    return buffer.add(items, priority=priority, mask=mask, pool=pool)
-
-
-def sample(
-    buffer: Buffer,
-    key: Array,
-    batch_size: int,
-    *,
-    beta: ArrayLike = 1.0,
-    normalize: Normalize = "batch",
-    gamma: ArrayLike | None = None,
-    n_step: ArrayLike | None = None,
-) -> Batch:
-    """`buffer.sample`, for `jax.jit(jaxreplay.sample, static_argnames="batch_size")`.
-
-    Example:
-        >>> sample = jax.jit(jaxreplay.sample, static_argnames="batch_size")
-        >>> sample(jaxreplay.item_buffer(0, 4).add(7), jax.random.key(0), 2).data.tolist()
-        [7, 7]
-    """
-    _check_buffer(buffer)
-    return buffer.sample(
-        key, batch_size, beta=beta, normalize=normalize, gamma=gamma, n_step=n_step
-    )
-
-
-def update_priorities(buffer: B, index: Index, priorities: Any, *, mask: Any = None) -> B:
-    """`buffer.update_priorities`, for `jax.jit(..., donate_argnums=0)` and `jax.vmap`.
-
-    Example:
-        >>> update = jax.jit(jaxreplay.update_priorities, donate_argnums=0)
-        >>> buffer = jaxreplay.item_buffer(0, 4, sampler=jaxreplay.Proportional()).add(7)
-        >>> index = buffer.peek(1).index
-        >>> update(buffer, index, jnp.array([-3.0])).priorities(index).tolist()
-        [3.0]
-    """
-    _check_buffer(buffer)
-    return buffer.update_priorities(index, priorities, mask=mask)

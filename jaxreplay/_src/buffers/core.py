@@ -6,13 +6,14 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from jaxreplay._src.inputs.signature import Signature
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.sampling.base import Selector
+from jaxreplay._src.sampling.prioritized import Offered
 from jaxreplay._src.slots import Changes
-from jaxreplay._src.storage.layout import Ask, Placement
+from jaxreplay._src.storage.layout import Placement, ReadOptions
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.noise import Noise
 from jaxreplay._src.xla.arrays import (
@@ -24,8 +25,8 @@ from jaxreplay._src.xla.arrays import (
     only,
     saturating_add,
     saturating_sum,
+    zero_unless,
 )
-from jaxreplay._src.xla.ordering import after
 
 ASTRAY = -(2**31)  # in place of a slot that belongs to another shard
 
@@ -55,71 +56,104 @@ class Core(struct.PyTreeNode):
 
     # Writing
 
-    def add(self, items: PyTree, priority: Array | None, mask: Array | None) -> Self:
+    def add(
+        self,
+        items: PyTree,
+        priority: Array | None,
+        mask: Array | None,
+        envs: Array | None = None,
+        is_real: Array | None = None,
+    ) -> Self:
+        """If `is_real` is given, the other rows are padding, and do not count in `added`."""
         shape = self.signature.spec.batch_axes(items)
         if 0 in shape:
             return self
-        new, offered = self.admit(priority, jnp.broadcast_to(True if mask is None else mask, shape))
-        new = new.replace(added=saturating_add(self.added, math.prod(shape)))
-        return new.adopt(self.layout.place(items, shape, mask, offered), offered)
+        added = math.prod(shape) if is_real is None else count(is_real)
+        wanted = jnp.broadcast_to(True if mask is None else mask, shape)
+        if envs is not None:
+            envs, added = self._own_envs(envs, added)
+            wanted &= jnp.broadcast_to(envs != NOWHERE, shape)
+        new, offered = self.admit(priority, wanted)
+        if envs is None:
+            placed = self.layout.place(items, shape, mask, self.first_priorities(offered))
+        else:
+            placed = self.layout.place_in(envs, items, shape, wanted)
+        return new.replace(added=saturating_add(self.added, added)).adopt(placed, offered)
 
-    def add_padded(
-        self, items: PyTree, priority: Array | None, mask: Array, is_real: Array
-    ) -> Self:
-        """`add`, except that only the rows that are real count in `added`."""
-        added = saturating_add(self.added, count(is_real))
-        return self.add(items, priority, mask).replace(added=added)
+    def _own_envs(self, envs: Array, added: Array | int) -> tuple[Array, Array | int]:
+        """Every shard gets such an add whole. It takes its own lanes, and the first counts it."""
+        lanes = self.signature.lanes
+        if self.axis_name is not None:
+            shard = lax.axis_index(self.axis_name)
+            envs, added = envs - shard * lanes, jnp.where(shard == 0, jnp.int32(added), 0)
+        envs = only((envs >= 0) & (envs < lanes), envs)
+        return envs if envs.size == 1 else last_of_each(envs), added
 
     def end_episodes(self, final_obs: PyTree, where: Array) -> Self:
+        if not self.signature.tracks_episodes:  # such as one pool of a mixture
+            return self
         new, offered = self.admit(None, jnp.ones(1, bool))
         return new.adopt(self.layout.end_episodes(where, final_obs), offered)
 
-    def admit(self, priority: Array | None, wanted: Array) -> tuple[Self, Any]:
-        selector, offered = self.selector.admit(priority, wanted, self.size, self.axis_name)
-        return self.replace(selector=selector), offered
+    def admit(self, priority: Array | None, wanted: Array) -> tuple[Self, Offered | None]:
+        """The first half of a write: check the priorities of its `wanted` inputs."""
+        if (part := self.selector.prioritized) is None:
+            return self, None
+        part, offered = part.admit(priority, wanted, self.size, self.axis_name)
+        return self.replace(selector=self.selector.with_prioritized(part)), offered
 
-    def adopt(self, placed: Placement, offered: Any) -> Self:
+    def first_priorities(self, offered: Offered | None, states: PyTree = None) -> Array | None:
+        part = self.selector.prioritized
+        if part is None or offered is None:
+            return None
+        return part.first_priorities(offered.priorities, states)
+
+    def adopt(self, placed: Placement, offered: Offered | None) -> Self:
+        """The second half of a write: store the rows, and tell the selector."""
         table = self.table if placed.rows is None else self.table.write(placed.rows, placed.data)
-        selector = self.selector.follow(placed.changes, offered)
+        selector = self.selector.apply_changes(placed.changes, offered)
         return self.replace(table=table, layout=placed.layout, selector=selector)
 
     def update_priorities(self, index: Index, priorities: Array, mask: Array | None) -> Self:
-        if priorities.size == 0:
+        if priorities.size == 0 or (part := self.selector.prioritized) is None:
             return self
         if mask is not None:
             index = index.replace(slot=jnp.where(mask, index.slot, -1))
         slots, lost = self._open_slots(index).ravel(), count(index.slot == ASTRAY)
-        selector = self.selector.update(slots, priorities.ravel(), lost)
-        layout = self.layout.reprioritized(slots, selector.priorities)
-        return self.replace(layout=layout, selector=selector)
+        part = part.update(slots, priorities.ravel(), lost)
+        layout = self.layout.reprioritized(slots, part.priorities)
+        return self.replace(layout=layout, selector=self.selector.with_prioritized(part))
 
-    def update_data(self, index: Index, values: dict[str, Array], mask: Array | None) -> Self:
+    def update_data(
+        self, index: Index, values: dict[str, Array], mask: Array | None, sums: bool
+    ) -> Self:
         if index.slot.size == 0:
             return self
         rows = self.rows(index)
-        rows = last_of_each((rows if mask is None else only(align(mask, rows), rows)).ravel())
+        rows = (rows if mask is None else only(align(mask, rows), rows)).ravel()
         data = self.table.spec.unflatten(values.get(x.path) for x in self.table.spec.leaves)
-        return self.replace(table=self.table.write(rows, data))
+        distinct = last_of_each(rows)
+        table = self.table.accumulate(rows, data) if sums else self.table.write(distinct, data)
+        return self.replace(table=table, layout=self.layout.rewritten(distinct, table, values))
 
-    def with_alpha(self, alpha: Array) -> Self:
-        return self.replace(selector=self.selector.with_alpha(alpha))
+    def with_options(self, options: dict[str, Any]) -> Self:
+        selector, layout = self.selector.with_options(options, self.layout.population), self.layout
+        if "params" in options and (part := selector.prioritized):  # They change the priorities.
+            slots = iota(layout.num_slots)
+            layout = layout.reprioritized(only(layout.is_open(slots), slots), part.priorities)
+        return self.replace(selector=selector, layout=layout)
 
     def clear(self, where: Array) -> Self:
-        where = after(where.astype(jnp.int32), self.layout.ring.head) != 0
+        where = self.layout.ring.in_turn(where.astype(jnp.int32)) != 0
         return self.replace(layout=self.layout.clear(where), selector=self.selector.clear(where))
 
     def drop_oldest(self, oldest: Index) -> Self:
-        selector = self.selector.follow(Changes(closed=self._open_slots(oldest)), None)
+        selector = self.selector.apply_changes(Changes(closed=self._open_slots(oldest)), None)
         return self.replace(layout=self.layout.drop_oldest(oldest.slot.size), selector=selector)
 
     def after(self, reads: PyTree) -> Self:
-        """The same core, whose next write XLA schedules after `reads`.
-
-        Every row and slot that a write touches is computed from the ring's head.
-        """
-        ring = self.layout.ring
-        ring = ring.replace(head=after(ring.head, reads))
-        return self.replace(layout=self.layout.replace(ring=ring))
+        """The same core, whose next write XLA schedules after `reads`."""
+        return self.replace(layout=self.layout.replace(ring=self.layout.ring.after(reads)[0]))
 
     # Naming examples
 
@@ -141,6 +175,17 @@ class Core(struct.PyTreeNode):
 
     def index_of(self, index: Index) -> Index:
         return self._name(index.slot, self._is_open(index.slot))
+
+    def index_at(self, age: Array, env: Array) -> Index:
+        slots = self.layout.slot_at(env, age)
+        return self._name(slots, self._is_open(slots))
+
+    def shift(self, index: Index, offset: Array) -> Index:
+        offset = jnp.broadcast_to(offset, offset.shape or index.slot.shape)
+        slots, far = align(self._open_slots(index), offset), self.layout.ring.length
+        age = self.layout.age(slots) - jnp.clip(offset, -far, far)
+        env = jnp.broadcast_to(self.layout.locate(slots)[0], age.shape)
+        return self.index_at(jnp.where(slots == NOWHERE, -1, age), env)
 
     def everything(self) -> Index:
         slots = iota(self.layout.num_slots)
@@ -164,9 +209,21 @@ class Core(struct.PyTreeNode):
         return jnp.where(slots != NOWHERE, self.layout.age(slots), -1)
 
     def priorities(self, index: Index) -> Array:
-        slots = self._open_slots(index).ravel()
-        priorities = jnp.where(slots != NOWHERE, self.selector.priorities(slots), 0)
+        slots, part = self._open_slots(index).ravel(), self.selector.prioritized
+        priorities = jnp.where(
+            slots != NOWHERE, part.priorities(slots) if part else jnp.float32(1), 0
+        )
         return priorities.reshape(index.slot.shape)
+
+    def sampler_state(self, index: Index) -> PyTree:
+        slots, part = self._open_slots(index).ravel(), self.selector.prioritized
+        assert part is not None
+        return _unflattened(zero_unless(slots != NOWHERE, part.states(slots)), index.slot.shape)
+
+    @property
+    def rejected(self) -> Array:
+        part = self.selector.prioritized
+        return 0 * self.added if part is None else part.num_rejected
 
     def contents(self) -> tuple[PyTree, Array]:
         return self.layout.contents(self.table)
@@ -190,6 +247,14 @@ class Core(struct.PyTreeNode):
         steps = _unflattened(steps, valid.shape)
         return later.replace(data=steps, weight=valid.astype(jnp.float32), valid=valid)
 
+    def around(self, index: Index, before: int, length: int) -> Batch:
+        lanes, slots = self.layout, self._open_slots(index).ravel()
+        valid, offsets = slots != NOWHERE, iota(before + length) - before
+        env, at = lanes.locate(jnp.where(valid, slots, 0))
+        steps = lanes.view.around(lanes, self.table, env, at, valid, offsets)
+        data, in_episode = _unflattened(steps, (*index.slot.shape, offsets.size))
+        return self.get(index).replace(data=data, in_episode=in_episode)
+
     def episode_starts(self, index: Index) -> Array:
         slots = self._open_slots(index).ravel()
         starts = self.layout.view.episode_starts(self.layout, *self.layout.locate(slots))
@@ -199,13 +264,15 @@ class Core(struct.PyTreeNode):
         slots = self._open_slots(index).ravel()
         valid = slots != NOWHERE
         ratio = self.selector.ratio(slots, self.layout.population)
-        flat = self.batch(self._draw(self._name(slots, valid), valid, ratio), Ask())
+        flat = self.batch(self._draw(self._name(slots, valid), valid, ratio), ReadOptions())
         return _unflattened(flat, index.slot.shape)
 
-    def batch(self, draw: Draw, ask: Ask) -> Batch:
+    def batch(self, draw: Draw, options: ReadOptions) -> Batch:
         """The examples of a flat draw, with weight 1."""
         valid = draw.valid
-        data, in_episode = self.layout.read(self.table, jnp.maximum(draw.index.slot, 0), valid, ask)
+        data, in_episode = self.layout.read(
+            self.table, jnp.maximum(draw.index.slot, 0), valid, options
+        )
         weight = valid.astype(jnp.float32)
         return Batch(data, draw.index, draw.probability, weight, valid, in_episode)
 
@@ -223,9 +290,9 @@ class Core(struct.PyTreeNode):
         return self._draw(self._name(slots, valid), valid, ratio)
 
     def least_ratio(self, batch_size: int) -> Array:
-        """The least ratio that `draw` can give; infinite if the core is empty."""
+        """The least ratio that `draw` can give; infinite if it can give nothing."""
         least = self.selector.least_ratio(self.layout.population) * self._filled(batch_size)
-        return jnp.where(self.size > 0, least, jnp.inf)
+        return jnp.where(self.supply(1) > 0, least, jnp.inf)
 
     def _filled(self, batch_size: int) -> Array:
         """The valid share of a batch. Probabilities count its invalid places too."""
@@ -238,15 +305,19 @@ class Core(struct.PyTreeNode):
 
     # Checkpoints. The table's rows go separately, since they may be too large to copy.
 
-    def export(self) -> dict[str, dict[str, Array]]:
-        is_open = self.layout.is_open(iota(self.layout.num_slots))
+    def export(self) -> dict[str, Array]:
+        """The logical content, under the names that a checkpoint gives its arrays."""
         storage = self.layout.export() | {"added": self.added}
-        return {"storage": storage, "sampler": self.selector.export(is_open)}
+        parts = {"storage": storage, "sampler": self.selector.export(self.layout.population)}
+        return {f"{part}-{name}": x for part, state in parts.items() for name, x in state.items()}
 
-    def restore(self, state: dict[str, dict[str, Array]]) -> Self:
-        """A core without a table, from the exported `state`. Reads no array of `self`."""
-        layout = self.layout.restore(state["storage"])
-        is_open = layout.is_open(iota(layout.num_slots))
-        selector = self.selector.restore(state["sampler"], is_open, layout.population)
-        added = state["storage"].get("added", saturating_sum(layout.ring.written.ravel(), [0]))
+    def restore(self, state: dict[str, Array]) -> Self:
+        """A core without a table, from the exported `state`. It reads no array of `self`."""
+        storage, sampler = (
+            {name.removeprefix(part): x for name, x in state.items() if name.startswith(part)}
+            for part in ("storage-", "sampler-")
+        )
+        layout = self.layout.restore(storage)
+        selector = self.selector.restore(sampler, layout.population)
+        added = storage.get("added", saturating_sum(layout.ring.written.ravel(), [0]))
         return self.replace(table=None, layout=layout, selector=selector, added=added)

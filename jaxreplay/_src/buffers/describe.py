@@ -14,11 +14,8 @@ from jaxreplay._src.buffers.routing import Router
 
 def arguments_of(core: Core) -> dict[str, Any]:
     """What a core was built with, apart from what may be traced."""
-    sampler: Any = core.selector.sampler
-    options = {x.name: getattr(sampler, x.name) for x in dataclasses.fields(sampler)}
-    options.pop("alpha", None)
     fields = {x.name: getattr(core.signature, x.name) for x in dataclasses.fields(core.signature)}
-    settings = fields | {"sampler": type(sampler).__name__} | options
+    settings = fields | core.selector.settings
     return {"storage": core.signature.STORAGE, **settings, "spec": core.signature.spec.leaves}
 
 

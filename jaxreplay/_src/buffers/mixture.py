@@ -16,14 +16,13 @@ from jaxreplay._src.buffers.routing import Router
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import Index
-from jaxreplay._src.xla.assertions import expect
 
 
 class Mixture(Buffer):
     """Named pools that are sampled as one buffer. Make one with `mixture`.
 
-    `size`, `added`, `capacity` and `rejected_priorities` are sums over the pools. `add` and
-    `index_of` require `pool`.
+    `size`, `added`, `capacity` and `rejected_priorities` are sums over the pools. `add`,
+    `index_of` and `index_at` require `pool`.
     """
 
     _router: Pools
@@ -157,10 +156,4 @@ def _warn_if_gammas_differ(pools: dict[str, Core]) -> None:
 def _stack_shares(shares: Mapping[str, Any], names: tuple[str, ...]) -> Array:
     if not isinstance(shares, Mapping) or set(shares) != set(names):
         raise ValueError(f"shares must be a dict with the keys {list(names)}, got {shares!r}.")
-    stacked = jnp.stack([arguments.real(shares[name], f"shares[{name!r}]") for name in names])
-    traced = any(isinstance(share, jax.core.Tracer) for share in shares.values())
-    if not traced and not any(float(share) for share in shares.values()):
-        raise ValueError("shares are all 0. At least one must be positive.")
-    usable = jnp.isfinite(stacked) & (stacked >= 0)
-    expect(usable & (stacked.sum() > 0), "shares must be finite, at least 0, and not all 0")
-    return jnp.where(usable, stacked, 0)
+    return arguments.shares({name: shares[name] for name in names})

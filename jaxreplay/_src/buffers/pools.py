@@ -11,18 +11,11 @@ from jax import Array
 from jaxreplay._src.buffers import reads
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.routing import Router
-from jaxreplay._src.buffers.shares import allot, expected_rows
 from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
 from jaxreplay._src.records import Batch, Index
-from jaxreplay._src.storage.layout import Ask
-from jaxreplay._src.xla.arrays import count, iota, select, take
-
-
-def _one_pool_only(operation: str) -> str:
-    return (
-        f"a mixture has no {operation} of its own. Use mixture.pools[name], and put the result "
-        f"back with mixture.with_pool(name, pool)."
-    )
+from jaxreplay._src.storage.layout import ReadOptions
+from jaxreplay._src.structures.shares import allot, expected_rows, interleaving
+from jaxreplay._src.xla.arrays import iota, select, take
 
 
 class Pools(Router):
@@ -30,8 +23,10 @@ class Pools(Router):
     pool_names: tuple[str, ...] = struct.field(pytree_node=False)
 
     REFUSALS: ClassVar[Mapping[str, str]] = {
-        "peek": _one_pool_only("peek and pop"),
-        "end_episodes": _one_pool_only("end_episodes"),
+        "peek": (
+            "a mixture has no peek and pop of its own. Use mixture.pools[name], and put the result "
+            "back with mixture.with_pool(name, pool)."
+        ),
         "contents": "a mixture has no contents of its own. Use mixture.pools[name].contents().",
     }
 
@@ -56,22 +51,23 @@ class Pools(Router):
     def share(self, i: int) -> Array:
         return expected_rows(self.shares, self._supply(1), 1)[i]
 
-    def draw(self, key: Array, n: int, ask: Ask, beta: Array, normalize: Normalize) -> Batch:
+    def draw(
+        self, key: Array, n: int, options: ReadOptions, beta: Array, normalize: Normalize
+    ) -> Batch:
         allot_key, shuffle_key, *keys = jax.random.split(key, len(self.cores) + 2)
-        used = allot(allot_key, self.shares, self._supply(n), n)
+        used = allot(
+            jax.random.uniform(allot_key, (), jnp.float32), self.shares, self._supply(n), n
+        )
         draws = [core.draw(keys[i], n, used[i]) for i, core in enumerate(self.cores)]
 
         # Lay each pool's valid draws end to end, and take them in random order.
-        ends = jnp.cumsum(used, dtype=jnp.int32)
-        place = jax.random.permutation(shuffle_key, iota(n))
-        pool = count(place[:, None] >= ends[None, :-1], 1)
-        picked = pool * n + place - take(ends - used, pool)
+        pool, picked = interleaving(used, jax.random.permutation(shuffle_key, iota(n)))
         draws = jax.tree.map(lambda x: jnp.broadcast_to(x, (n,)), draws)
         drawn = jax.tree.map(lambda *xs: take(jnp.concatenate(xs), picked), *draws)
         index = drawn.index.replace(pool=pool)
 
         batch, *others = (
-            core.batch(drawn.replace(index=self.to_core(i, core, index)), ask)
+            core.batch(drawn.replace(index=self.to_core(i, core, index)), options)
             for i, core in enumerate(self.cores)
         )
         for i, other in enumerate(others, 1):

@@ -40,7 +40,11 @@ def before_write(core: Core) -> list[Read]:
 
 
 def before_update(core: Core, index: Index) -> list[Read]:
-    """An update of priorities leaves the data alone, and `index` follows its own batch."""
+    """The reads that an update of priorities must wait for.
+
+    It leaves the table alone, so it need not wait for any data. Nor for the batch that `index`
+    came from, since `sealed` has already made the index wait for that batch's reads.
+    """
     return [
         x._replace(result=x.result.replace(data=None)) if isinstance(x.result, Batch) else x
         for x in _record(core)
@@ -49,19 +53,21 @@ def before_update(core: Core, index: Index) -> list[Read]:
 
 
 def carry_over(old: Core, updated: Core) -> None:
-    """After an update of priorities, the next write to the table still has to wait.
+    """After an update of priorities, the next write to the table must still wait for the reads.
 
-    It also waits for the update's own reads of the layout, which the count of rejections follows.
+    It must also wait for the update's own reads of the layout. The count of rejections depends on
+    those, so it stands in for them.
     """
     if updated is not old:
         _record(updated).extend(x._replace(before_updates=False) for x in _record(old))
-        note(updated, Read(updated.selector.rejected, 0, before_updates=False))
+        note(updated, Read(updated.rejected, 0, before_updates=False))
 
 
 def sealed(batch: Batch) -> Batch:
-    """`batch`, with an index that follows its reads of the priorities.
+    """`batch`, with an index that depends on its probabilities and weights.
 
-    New priorities come from the data alone, so nothing else would make their write wait.
+    An update takes the index, so it then waits for those reads of the priorities. The new
+    priorities come from the data alone, and would not make it wait.
     """
     slot = after(batch.index.slot, (batch.probability, batch.weight))
     return batch.replace(index=batch.index.replace(slot=slot))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
@@ -12,27 +12,27 @@ from flax import struct
 from jax import Array
 
 from jaxreplay._src.buffers import reads
-from jaxreplay._src.buffers.copies import count_copy
 from jaxreplay._src.buffers.core import Core
-from jaxreplay._src.buffers.epochs import shuffled
 from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
+from jaxreplay._src.inputs.arguments import warn
 from jaxreplay._src.records import Batch, Index, PyTree
-from jaxreplay._src.storage.layout import Ask
-from jaxreplay._src.xla.arrays import select
+from jaxreplay._src.storage.layout import ReadOptions
+from jaxreplay._src.xla.arrays import ceil_div, only, put, select, take
 from jaxreplay._src.xla.compat import trace_of, without_explicit_axes
 
 Op = Callable[..., Any]  # a hashable function of a core and pytrees of arrays
+_LARGE, _PATIENCE = 2**24, 8  # So many eager copies of so many bytes draw a warning.
 
 
 @dataclasses.dataclass(frozen=True)
-class Counted:
-    """An operation with a static count. Equal ones share their compiled code."""
+class WithStatic:
+    """An operation with its last arguments fixed. Equal ones share their compiled code."""
 
     op: Op
-    n: int
+    static: tuple[Hashable, ...]
 
-    def __call__(self, core: Core) -> Any:
-        return self.op(core, self.n)
+    def __call__(self, *args: Any) -> Any:
+        return self.op(*args, *self.static)
 
 
 class Change(struct.PyTreeNode):
@@ -63,7 +63,7 @@ class Router(struct.PyTreeNode):
         """Make a change. For new priorities, `drawn` is the very index that the user passed."""
         if change.index is not None:
             change = change.replace(axis=_last_axis(change.index))
-        if change.op is Core.update_priorities:  # It leaves the table alone.
+        if drawn is not None:  # New priorities leave the table alone.
             new = self._write(change, functools.partial(reads.before_update, index=drawn))
             for old, updated in zip(self.cores, new.cores, strict=True):
                 reads.carry_over(old, updated)
@@ -74,25 +74,27 @@ class Router(struct.PyTreeNode):
             new.read_at(Core.rows, change.index)
         return new
 
-    def read(self, op: Op, axis: int = 0) -> Any:
-        """Every core's `op(core)`, joined along `axis`."""
-        return self._noted(self._read(op, None, (), axis), axis)
+    def read(self, op: Op, *args: PyTree, pool: int | None = None) -> Any:
+        """`op(core, *args)` of one `pool`, or of every core, joined along the first axis."""
+        return self._noted(self.survey(op, *args, pool=pool), 0)
 
-    def survey(self, op: Op, axis: int = 0) -> Any:
+    def survey(self, op: Op, *args: PyTree, axis: int = 0, pool: int | None = None) -> Any:
         """`read`, for a pass over all slots. The next write does not wait for it.
 
         Waiting would keep the whole pass in the program, even if little of its result is used.
         """
-        return self._read(op, None, (), axis)
+        return self._read(op, None, args, axis, pool)
 
     def read_at(self, op: Op, index: Index, *rows: PyTree) -> Any:
-        result = self._read(op, index, rows, _last_axis(index))
+        result = self._read(op, index, rows, _last_axis(index), None)
         slots = self.shards * sum(core.layout.num_slots for core in self.cores)
         is_survey = np.size(index.slot) >= slots
         return result if is_survey else self._noted(result, _last_axis(index))
 
-    def sample(self, key: Array, n: int, ask: Ask, beta: Array, normalize: Normalize) -> Batch:
-        return self._noted(_sample(self, key, n, ask, beta, normalize), 0)
+    def sample(
+        self, key: Array, n: int, options: ReadOptions, beta: Array, normalize: Normalize
+    ) -> Batch:
+        return self._noted(_sample(self, key, n, options, beta, normalize), 0)
 
     def epoch(self, key: Array, batch_size: int) -> Index:
         return _epoch(self, key, batch_size)
@@ -113,7 +115,7 @@ class Router(struct.PyTreeNode):
                 changes = _changes(self.replace(cores=()), op, i, core, index, args, axis)
                 if changes:
                     cores[i] = core.replace(**changes)
-                    count_copy(core, cores[i], changes)
+                    _count_copy(core, cores[i], changes)
         return self.replace(cores=tuple(cores))
 
     def _changes(
@@ -133,19 +135,20 @@ class Router(struct.PyTreeNode):
 
         return self.run(change, core, index, *args, axis=axis, joined=False)
 
-    @functools.partial(jax.jit, static_argnums=(1, 4))
-    def _read(self, op: Op, index: Index | None, args: Any, axis: int) -> Any:
+    @functools.partial(jax.jit, static_argnums=(1, 4, 5))
+    def _read(self, op: Op, index: Index | None, args: Any, axis: int, pool: int | None) -> Any:
         def read(i: int, core: Core, index: Index | None, *args: PyTree) -> Any:
             return self.to_whole(i, core, op(core, *self._own(i, core, index), *args))
 
         result, *others = (
             self.run(functools.partial(read, i), core, index, *args, axis=axis, joined=True)
             for i, core in enumerate(self.cores)
+            if pool in (None, i)
         )
-        if index is None:
+        if index is None and others:
             return jax.tree.map(lambda *xs: jnp.concatenate(xs, axis), result, *others)
         for i, other in enumerate(others, 1):
-            result = select(jnp.asarray(index.pool) == i, other, result)
+            result = select(jnp.asarray(index.pool) == i, other, result)  # type: ignore[union-attr]
         return result
 
     def _own(self, i: int, core: Core, index: Index | None) -> tuple[Index, ...]:
@@ -161,7 +164,7 @@ class Router(struct.PyTreeNode):
             return reads.sealed(result.replace(index=index, probability=probability))
         return result
 
-    # What pools and shards change.
+    # What pools and shards override
 
     @property
     def shards(self) -> int:
@@ -169,7 +172,7 @@ class Router(struct.PyTreeNode):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Of the pools."""
+        """The pools' names, of which a buffer that is no mixture has none."""
         return ()
 
     def position(self, pool: Any) -> int:
@@ -208,14 +211,48 @@ class Router(struct.PyTreeNode):
         """The part of a batch that one core fills."""
         return 1.0
 
-    def draw(self, key: Array, n: int, ask: Ask, beta: Array, normalize: Normalize) -> Batch:
+    def draw(
+        self, key: Array, n: int, options: ReadOptions, beta: Array, normalize: Normalize
+    ) -> Batch:
         (core,) = self.cores
         drawn = core.draw(key, n)
         reference = reference_ratio(drawn, normalize, lambda: core.least_ratio(n))
-        return reads.sealed(weigh(core.batch(drawn, ask), drawn.ratio, beta, reference))
+        return reads.sealed(weigh(core.batch(drawn, options), drawn.ratio, beta, reference))
 
     def shuffle(self, key: Array, batch_size: int) -> Index:
-        return shuffled(self._read(Core.everything, None, (), 0), key, batch_size)
+        return shuffled(self.survey(Core.everything), key, batch_size)
+
+
+def shuffled(everything: Index, key: Array, batch_size: int) -> Index:
+    """The valid rows of `everything` in random order, then invalid ones, cut into minibatches."""
+    order = jax.random.permutation(key, everything.slot.size)
+    valid = take(everything.slot, order) >= 0
+    places = only(valid, jnp.cumsum(valid.astype(jnp.int32), dtype=jnp.int32) - 1)
+    rows = ceil_div(order.size, batch_size) * batch_size
+    invalid = jax.tree.map(lambda x: jnp.zeros(rows, x.dtype), everything)
+    return jax.tree.map(
+        lambda out, x: put(out, places, take(x, order)).reshape(-1, batch_size),
+        invalid.replace(slot=invalid.slot - 1),
+        everything,
+    )
+
+
+def _count_copy(old: Core, new: Core, changed: Any) -> None:
+    """Warn of a Python loop whose every call copies a large buffer.
+
+    The count passes from a core to its successor as an attribute, outside the pytree.
+    """
+    leaves = jax.tree.leaves(changed)
+    if any(isinstance(x, jax.core.Tracer) for x in leaves):
+        return
+    size = sum(x.nbytes for x in leaves)
+    copies = vars(new)["_copies"] = vars(old).get("_copies", 0) + (size >= _LARGE)
+    if size >= _LARGE and copies == _PATIENCE:
+        warn(
+            f"each of these calls copies {size / 1e6:,.0f} MB, to leave the old buffer intact. In "
+            f"a Python loop, use jaxreplay.ReplayMemory, or donate the buffer: "
+            f"jax.jit(jaxreplay.add, donate_argnums=0)."
+        )
 
 
 def _array_types(core: Core) -> list[Any]:
@@ -233,10 +270,13 @@ _changes = jax.jit(Router._changes, static_argnums=(1, 2, 6))
 
 @functools.partial(jax.jit, static_argnums=(2, 5))
 def _sample(
-    router: Router, key: Array, n: int, ask: Ask, beta: Array, normalize: Normalize
+    router: Router, key: Array, n: int, options: ReadOptions, beta: Array, normalize: Normalize
 ) -> Batch:
     return router.run_all(
-        lambda router, key, ask, beta: router.draw(key, n, ask, beta, normalize), key, ask, beta
+        lambda router, key, options, beta: router.draw(key, n, options, beta, normalize),
+        key,
+        options,
+        beta,
     )
 
 

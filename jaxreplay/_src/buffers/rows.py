@@ -1,59 +1,117 @@
-"""What the layers may know of a buffer, beyond its public methods."""
+"""The layers' one door into the engine: all that they may know beyond a buffer's public methods.
 
-from typing import Any, NamedTuple
+Functions that take a `pool` take its position, which is 0 in a buffer that is no mixture.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array
-from jax.sharding import AbstractMesh, Sharding
 
+from jaxreplay._src.buffers import describe, moving
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import Core
+from jaxreplay._src.buffers.members import Members as Members
+from jaxreplay._src.buffers.members import placement as placement
+from jaxreplay._src.buffers.moving import Cursors as Cursors
+from jaxreplay._src.buffers.moving import Marks as Marks
+from jaxreplay._src.buffers.moving import Priorities as Priorities
+from jaxreplay._src.buffers.moving import Totals as Totals
+from jaxreplay._src.buffers.pools import Pools
 from jaxreplay._src.buffers.routing import Change as Change
-from jaxreplay._src.inputs.signature import Padding, Stacks
+from jaxreplay._src.buffers.routing import WithStatic
+from jaxreplay._src.buffers.sharded import folded as folded
+from jaxreplay._src.buffers.weights import Normalize as Normalize
+from jaxreplay._src.inputs.signature import Autoreset, Padding, Stacks
 from jaxreplay._src.inputs.spec import Shape, Spec
 from jaxreplay._src.records import Index, PyTree
-from jaxreplay._src.sampling.rank import RankBased
-from jaxreplay._src.sampling.uniform import Uniform
+from jaxreplay._src.sampling.base import sampler_from_settings as sampler_from_settings
+from jaxreplay._src.storage.episodes import OBS_ONLY as OBS_ONLY
+from jaxreplay._src.storage.episodes import ORDINARY as ORDINARY
+from jaxreplay._src.storage.episodes import TERMINAL as TERMINAL
+from jaxreplay._src.storage.episodes import is_last as is_last
+from jaxreplay._src.storage.layout import Reach
+from jaxreplay._src.storage.returns import returns as returns
 from jaxreplay._src.storage.table import Table as Table
+from jaxreplay._src.structures.ring import Ring
+
+B = TypeVar("B", bound=Buffer)
+State = dict[str, Array]  # a pool's logical content, named as docs/checkpoints.md lists it
+
+# What a buffer was built for
 
 
 class Settings(NamedTuple):
-    """Of one pool, or of a buffer that has none."""
+    """Of one pool, or of a buffer that has none. Sizes are those of one shard."""
 
+    storage: str  # "items", "transitions" or "sequences"
     example: Spec
-    num_envs: int  # of each shard; 1 for items
+    stored: Spec  # what a row of the table holds
+    capacity: int
     shards: int
-    is_sharded: bool
-    n_step: int | None
-    stacks: Stacks
-    padding: Padding
-    example_bytes: int  # about how much one row of a batch takes
+    axis_name: str | None  # None unless the buffer is sharded
+    reach: Reach
+    tracks_episodes: bool
     has_priorities: bool
+    states: Spec | None  # what `Custom` keeps for an example
     # Whether one long add without priorities leaves the very state that its parts would.
     ignores_grouping: bool
+
+    # The constructors' options, with defaults for the storages that lack them
+    num_envs: int = 1
+    evict: str = "oldest"
+    autoreset: Autoreset | None = None
+    n_step: int | None = None
+    stacks: Stacks = ()
+    padding: Padding = "zero"
+    keep_final_obs: bool = False
+    length: int = 1
+    period: int = 1
+    end_leaves: tuple[int, ...] | None = None
+
+    @property
+    def lanes(self) -> int:
+        """The environments of all shards. The items of a shard count as one."""
+        return self.num_envs * self.shards
+
+    @property
+    def example_bytes(self) -> int:
+        """About how much one row of a batch takes."""
+        return (2 * (self.reach.past + 1) if self.stacks else self.length) * self.example.nbytes
 
 
 def settings(buffer: Buffer) -> list[Settings]:
     def of(core: Core) -> Settings:
-        signature, sampler = core.signature, core.selector.sampler
-        stacks = getattr(signature, "stacks", ())
-        rows = 2 * max(k or 1 for k in stacks) if stacks else getattr(signature, "length", 1)
+        signature, part = core.signature, core.selector.prioritized
+        given = {x.name: getattr(signature, x.name) for x in dataclasses.fields(signature)}
+        by_measure = given.get("evict") in ("lowest_priority", "lowest")
         return Settings(
+            signature.STORAGE,
             signature.spec,
-            getattr(signature, "num_envs", 1),
+            core.table.spec,
+            signature.capacity,
             buffer._router.shards,
-            core.axis_name is not None,
-            getattr(signature, "n_step", None),
-            stacks,
-            getattr(signature, "padding", "zero"),
-            rows * signature.spec.nbytes,
-            not isinstance(sampler, Uniform),
-            getattr(sampler, "new_priority", "seen") == "seen"
-            and not isinstance(sampler, RankBased)
-            and getattr(signature, "evict", None) != "lowest_priority",
+            core.axis_name,
+            core.layout.reach,
+            signature.tracks_episodes,
+            has_priorities=part is not None,
+            states=None if part is None else part.state_spec,
+            ignores_grouping=not by_measure and (part is None or part.ignores_grouping),
+            **{name: given[name] for name in Settings._field_defaults if name in given},
         )
 
     return list(map(of, buffer._router.cores))
+
+
+def arguments_of(buffer: Buffer) -> list[dict[str, Any]]:
+    """For each pool, its constructor's and its sampler's static arguments, by name."""
+    return list(map(describe.arguments_of, buffer._router.cores))
+
+
+def pool_names(buffer: Buffer) -> tuple[str, ...]:
+    return buffer._router.names
 
 
 def position(buffer: Buffer, pool: str | None) -> int:
@@ -81,22 +139,79 @@ def checker(buffer: Buffer) -> Any:
 
 
 def check_add(
-    buffer: Buffer, items: PyTree, priority: Any, mask: Any, pool: str | None
+    buffer: Buffer, items: PyTree, priority: Any, mask: Any, pool: str | None, envs: Any
 ) -> tuple[Change, Shape]:
-    """An add, in NumPy arrays of its own, and its batch axes. A lone environment needs none."""
-    return buffer._check_add(items, priority, mask, pool, on_host=True)
+    """An add, in NumPy arrays of its own, and its batch axes. A lone environment needs none.
+
+    The change's arguments are the items, the priority, the mask and the environments.
+    """
+    return buffer._check_add(items, priority, mask, pool, envs, on_host=True)
 
 
-def padded_add(pool: int, items: PyTree, priority: Any, mask: Any, is_real: Any) -> Change:
+def padded_add(
+    pool: int, items: PyTree, priority: Any, mask: Any, envs: Any, is_real: Any
+) -> Change:
     """An add of checked `[time, column]` rows. Those that are not real must be masked out."""
-    return Change(Core.add_padded, (items, priority, mask, is_real), None, 1, pool, 2)
+    axis = 1 if envs is None else None
+    return Change(Core.add, (items, priority, mask, envs, is_real), None, axis, pool, 2)
 
 
-def apply(buffer: Buffer, change: Change) -> Buffer:
-    return buffer._apply(change)
+def apply(buffer: B, change: Change) -> B:
+    """Make a change. For a stack of buffers, its arguments start with the same axes."""
+    return Members.of(buffer).vmapped(type(buffer)._apply)(buffer, change)
 
 
-# Keeping the rows elsewhere
+# Moving rows between buffers. `moving.py` says what the arguments mean.
+
+
+def read_totals(buffer: Buffer, pool: int) -> Totals:
+    return _survey(buffer, moving.totals, 0, pool)
+
+
+def read_cursors(buffer: Buffer, pool: int) -> Cursors:
+    return _survey(buffer, moving.cursors, 0, pool)
+
+
+def read_marks(buffer: Buffer, pool: int, flags: tuple[int, ...]) -> Marks:
+    return _survey(buffer, WithStatic(moving.marks, (flags,)), 1, pool)
+
+
+def read_data(buffer: Buffer, pool: int, rows: Any) -> PyTree:
+    """`rows` is flat, and each shard's rows of its own table stand in its part of it."""
+    return _survey(buffer, moving.data, 0, pool, rows)
+
+
+def read_priorities(buffer: Buffer, pool: int, rows: Any, starts: Any) -> Priorities:
+    return _survey(buffer, moving.priorities, 0, pool, rows, starts)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _survey(buffer: Buffer, op: Any, axis: int, pool: int, *args: Any) -> Any:
+    def survey(buffer: Buffer, *args: Any) -> Any:
+        return buffer._router.survey(op, *args, axis=axis, pool=pool)
+
+    return Members.of(buffer).vmapped(survey)(buffer, *args)
+
+
+def begin_move(pool: int, source: Cursors, seen: Any) -> Change:
+    return Change(moving.begin, (source, seen), None, 0, pool)
+
+
+def append_rows(
+    pool: int, data: PyTree, is_real: Any, kind: Any, ends: Any, given: Priorities | None
+) -> Change:
+    return Change(moving.append, (data, is_real, kind, ends, given), None, 1, pool, 2)
+
+
+def assign_priorities(pool: int, age: Any, given: Priorities) -> Change:
+    return Change(moving.assign, (age, given), None, 1, pool)
+
+
+def finish_move(pool: int, resetting: Any, more: Totals) -> Change:
+    return Change(moving.finish, (resetting, more), None, 0, pool)
+
+
+# A buffer as its tables and the rest
 
 
 def tables(buffer: Buffer) -> list[Any]:
@@ -104,14 +219,25 @@ def tables(buffer: Buffer) -> list[Any]:
     return [core.table for core in buffer._router.cores]
 
 
-def with_tables(buffer: Buffer, tables: list[Any]) -> Buffer:
+def with_tables(buffer: B, tables: list[Any]) -> B:
     cores = (x.replace(table=table) for x, table in zip(buffer._router.cores, tables, strict=True))
     return buffer._with(buffer._router.replace(cores=tuple(cores)))
 
 
-def placement(x: Any) -> Sharding | None:
-    """The devices that an array, real or abstract, is bound to."""
-    bound = x.committed if isinstance(x, jax.Array) else isinstance(x, jax.ShapeDtypeStruct)
-    if not bound or isinstance(getattr(x.sharding, "mesh", None), AbstractMesh):
-        return None
-    return x.sharding
+def ring(buffer: Buffer) -> Ring:
+    """The cursors of a buffer that has no pools."""
+    return buffer._router.cores[0].layout.ring
+
+
+def export(buffer: Buffer, members: Members) -> tuple[list[State], State]:
+    """The logical content but for the tables: that of each pool, and that of the whole."""
+    router = buffer._router
+    shared = {"shares": router.shares} if isinstance(router, Pools) else {}
+    return [members.each(Core.export, core.replace(table=None)) for core in router.cores], shared
+
+
+def restore(like: B, members: Members, states: list[State], shared: State) -> B:
+    """A buffer without tables, from what `export` gave. `like` may be abstract."""
+    pairs = zip(like._router.cores, states, strict=True)
+    cores = tuple(members.each(core.restore, state) for core, state in pairs)
+    return like._with(like._router.replace(cores=cores, **shared))

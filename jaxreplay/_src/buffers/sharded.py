@@ -13,12 +13,11 @@ from jax.sharding import PartitionSpec as P
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import ASTRAY, Core
-from jaxreplay._src.buffers.epochs import shuffled
-from jaxreplay._src.buffers.routing import Op, Router
+from jaxreplay._src.buffers.routing import Op, Router, shuffled
 from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.records import Batch, Index, PyTree
-from jaxreplay._src.storage.layout import Ask
+from jaxreplay._src.storage.layout import ReadOptions
 from jaxreplay._src.xla import compat
 from jaxreplay._src.xla.arrays import ceil_div
 from jaxreplay._src.xla.assertions import expect
@@ -35,6 +34,7 @@ class Shards(Router):
 
     REFUSALS: ClassVar[Mapping[str, str]] = {
         "top": "a sharded buffer has no top: priorities are ordered only within a shard.",
+        "index_at": "a sharded buffer has no index_at: each shard has its own ages. Use Recent.",
         "peek": "a sharded buffer has no peek or pop: each shard has its own oldest item.",
     }
 
@@ -97,11 +97,13 @@ class Shards(Router):
     def _own_key(self, key: Array) -> Array:
         return jax.random.fold_in(key, lax.axis_index(self.axis_name))
 
-    def draw(self, key: Array, n: int, ask: Ask, beta: Array, normalize: Normalize) -> Batch:
+    def draw(
+        self, key: Array, n: int, options: ReadOptions, beta: Array, normalize: Normalize
+    ) -> Batch:
         self.check_split((n,), "the batch")
         n //= self.shards
 
-        def draw(core: Core, key: Array, ask: Ask, beta: Array) -> Batch:
+        def draw(core: Core, key: Array, options: ReadOptions, beta: Array) -> Batch:
             drawn = core.draw(self._own_key(key), n)
             # Each shard fills the same share of the batch, whatever its share of the examples.
             size = core.size.astype(jnp.float32)
@@ -109,10 +111,10 @@ class Shards(Router):
             reference = reference_ratio(drawn, normalize, lambda: core.least_ratio(n))
             if normalize is not None:
                 reference = lax.pmin(reference * scale, self.axis_name)
-            batch = weigh(core.batch(drawn, ask), drawn.ratio * scale, beta, reference)
+            batch = weigh(core.batch(drawn, options), drawn.ratio * scale, beta, reference)
             return self.to_whole(0, core, batch)
 
-        return self.run(draw, self.cores[0], key, ask, beta, axis=None, joined=True)
+        return self.run(draw, self.cores[0], key, options, beta, axis=None, joined=True)
 
     def shuffle(self, key: Array, batch_size: int) -> Index:
         self.check_split((batch_size,), "a minibatch")
@@ -122,6 +124,44 @@ class Shards(Router):
             return self.from_core(0, core, index)
 
         return self.run(shuffle, self.cores[0], key, axis=1, joined=True)
+
+
+class Folded(Shards):
+    """Shards on one device, for a checkpoint that is opened where devices are too few.
+
+    `vmap` stands in for `shard_map`, so every operation means what it did. `mesh` is None.
+    """
+
+    count: int = struct.field(pytree_node=False)
+
+    @property
+    def shards(self) -> int:
+        return self.count
+
+    def run(self, function: Op, core: PyTree, *args: PyTree, axis: int | None, joined: bool) -> Any:
+        at = axis or 0
+
+        def axis_of(x: Array) -> int | None:
+            return axis if axis is not None and np.ndim(x) > axis else None
+
+        def split(x: Array) -> Array:
+            if axis_of(x) is None:
+                return x
+            return x.reshape(
+                *x.shape[:at], self.count, x.shape[at] // self.count, *x.shape[at + 1 :]
+            )
+
+        in_axes = 0, *jax.tree.map(axis_of, args)
+        each = jax.vmap(function, in_axes, at if joined else 0, axis_name=self.axis_name)
+        result = each(core, *jax.tree.map(split, args))
+        return jax.tree.map(lambda x: lax.collapse(x, at, at + 2), result) if joined else result
+
+
+def folded(shard: Buffer, count: int, axis_name: str) -> Buffer:
+    """`count` copies of `shard`, as the shards of one buffer on one device."""
+    core = shard._router.cores[0].replace(axis_name=axis_name)
+    core = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), core)
+    return Buffer(Folded((core,), None, axis_name, count))  # type: ignore[arg-type]
 
 
 def sharded(

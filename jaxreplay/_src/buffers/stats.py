@@ -6,16 +6,15 @@ from jax import Array
 
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.routing import Router
-from jaxreplay._src.xla.arrays import iota
 
 
 def _summary(core: Core) -> dict[str, Array]:
-    is_open = core.layout.is_open(iota(core.layout.num_slots))
+    """One core's figures, each with an axis of one along which cores and shards are joined."""
     size, population = jnp.maximum(core.size, 1).astype(jnp.float32), core.layout.population
-    priorities = jnp.where(is_open, core.selector.priorities(iota(is_open.size)), 0)
+    priorities = core.priorities(core.everything())
     figures = {
         "size": core.size.astype(jnp.float32),
-        "squares": ((core.selector.ratios(is_open, population) / size) ** 2).sum(),
+        "squares": ((core.selector.all_ratios(population) / size) ** 2).sum(),
         "mean": (priorities / size).sum(),
         "max": priorities.max(),
     }
@@ -28,7 +27,7 @@ def priority_stats(router: Router) -> dict[str, Array]:
 
 @jax.jit
 def _joined(router: Router, each: dict[str, Array]) -> dict[str, Array]:
-    filled = each["size"] > 0
+    filled = each["squares"] > 0
     share = jnp.stack([jnp.float32(router.share(i)) for i in range(len(router.cores))])
     share = jnp.where(filled, share, 0)
     squares = jnp.where(filled, share**2 * each["squares"], 0).sum()

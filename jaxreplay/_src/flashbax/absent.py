@@ -4,15 +4,10 @@ from collections.abc import Callable
 from typing import NoReturn
 
 _INSTEAD = {
-    "Vault": (
-        "Keep flashbax's: its write takes these states, and from_state(vault.read(), buffer) "
-        "converts what it reads. Or checkpoint with jaxreplay.save(path, state.buffer)."
-    ),
     "sum_tree": (
         "Read priorities with state.buffer.priorities(state.buffer.index_of(indices)), and write "
         "them with set_priorities."
     ),
-    "add_dim_to_args": "Add the axis to the batch with jax.tree.map.",
     "validate_": "The make_ constructors check their own arguments.",
     "create_": "Call the make_ constructor, which takes the same arguments.",
     **dict.fromkeys(

@@ -1,6 +1,8 @@
 """flashbax's constructors: each checks its arguments, and bundles the methods of a plan."""
 
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
 from jaxreplay._src.flashbax import plans
@@ -37,10 +39,12 @@ def make_item_buffer(
         [7, 7]
     """
     time = integer(max_length, "max_length")
-    plan = plans.Items(
+    plan = plans.ItemPlan(
         envs=1,
         time=time,
-        least=max(1, _at_most(min_length, "min_length", time, "max_length", low=0)),
+        least=max(
+            1, _at_most(_whole(min_length, math.ceil), "min_length", time, "max_length", low=0)
+        ),
         batch_size=_batch_size(sample_batch_size, time),
         batched=bool(add_batches),
         timed=bool(add_sequences),
@@ -80,8 +84,12 @@ def make_flat_buffer(
             f"{2 * envs:,}. Make it at least that."
         )
     time, limit = size // envs, "one less than the steps that max_length holds"
-    least = _at_most(min_length, "min_length", time * envs - 1, limit, low=0) // envs + 1
-    plan = plans.Pairs(
+    least = (
+        _at_most(_whole(min_length, math.floor), "min_length", time * envs - 1, limit, low=0)
+        // envs
+        + 1
+    )
+    plan = plans.PairPlan(
         envs=envs,
         time=time,
         least=max(2, least),
@@ -127,8 +135,10 @@ def make_trajectory_buffer(
         )
     envs, time, limit = _extent(add_batch_size, max_length_time_axis, max_size)
     length = _at_most(sample_sequence_length, "sample_sequence_length", time, limit)
-    least = _at_most(min_length_time_axis, "min_length_time_axis", time, limit, low=0)
-    plan = plans.Trajectories(
+    least = _at_most(
+        _whole(min_length_time_axis, math.ceil), "min_length_time_axis", time, limit, low=0
+    )
+    plan = plans.TrajectoryPlan(
         envs=envs,
         time=time,
         least=max(length, least),
@@ -234,7 +244,7 @@ def make_trajectory_queue(
         ([[4, 5]], False, True)
     """
     envs, time, limit = _extent(add_batch_size, max_length_time_axis, max_size)
-    plan = plans.Queue(
+    plan = plans.QueuePlan(
         envs=envs,
         time=time,
         least=_at_most(sample_sequence_length, "sample_sequence_length", time, limit),
@@ -248,7 +258,7 @@ def _functions(plan: plans.Plan) -> dict[str, Any]:
     return {name: getattr(plan, name) for name in names} | {"_plan": plan}
 
 
-def _prioritised(plan: plans.Replay, exponent: float) -> PrioritisedTrajectoryBuffer:
+def _prioritised(plan: plans.ReplayPlan, exponent: float) -> PrioritisedTrajectoryBuffer:
     real(exponent, "priority_exponent", high=1)
     # flashbax's users add their own epsilon.
     plan = dataclasses.replace(plan, sampler=Proportional(exponent, epsilon=0.0))
@@ -266,6 +276,15 @@ def _extent(envs: Any, time: Any, max_size: Any) -> tuple[int, int, str]:
 def _batch_size(value: Any, max_length: int) -> int:
     size = integer(value, "sample_batch_size", high=MAX_BATCH_SIZE)
     return _at_most(size, "sample_batch_size", max_length, "max_length")
+
+
+def _whole(threshold: Any, rounded: Callable[[float], int]) -> Any:
+    """flashbax only compares with a minimum length, so agents pass the result of a division."""
+    return (
+        rounded(threshold)
+        if isinstance(threshold, float) and math.isfinite(threshold)
+        else threshold
+    )
 
 
 def _at_most(value: Any, name: str, high: int, limit: str, low: int = 1) -> int:

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.buffers.base import Buffer, add
+from jaxreplay._src.buffers.base import Buffer
+from jaxreplay._src.buffers.functions import add
 from jaxreplay._src.flashbax import plans
+from jaxreplay._src.flashbax.arrays import get_tree_shape_prefix, step_of, with_cursors
 from jaxreplay._src.flashbax.records import Bundle
-from jaxreplay._src.flashbax.utils import get_tree_shape_prefix
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.xla.arrays import ceil_div
 
@@ -42,7 +43,9 @@ def from_state(state: Any, buffer: Bundle) -> Any:
             f"buffer, after the state, must come from a constructor of jaxreplay.flashbax, got a "
             f"{type(buffer).__module__}.{type(buffer).__name__}."
         )
-    cursors = ["read_index", "write_index"] if isinstance(plan, plans.Queue) else ["current_index"]
+    cursors = (
+        ["read_index", "write_index"] if isinstance(plan, plans.QueuePlan) else ["current_index"]
+    )
     fields = {name: _get(state, name) for name in ("experience", "is_full", *cursors)}
     if missing := [name for name, value in fields.items() if value is None]:
         raise TypeError(
@@ -79,8 +82,9 @@ def _converted(fields: Mapping[str, Any], plan: Any, tree_slots: int | None) -> 
         raise ValueError(
             f"state has {time} steps for each environment, too few for windows of {plan.length}."
         )
-    state = plan.init(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), data))
-    buffer = _starting_at(state.buffer, start * plan.time // time)
+    state = plan.init(step_of(data))
+    # As if the earlier steps had come and gone, so that these keep their positions.
+    buffer = with_cursors(state.buffer, start * plan.time // time, 0)
     chunk = ceil_div(_CHUNK, envs)
     for first in range(start, start + held, chunk):
         at = np.arange(first, min(first + chunk, start + held)) % time
@@ -105,15 +109,6 @@ def _extent(fields: Mapping[str, Any], time: int) -> tuple[int, int]:
 
 def _steps(data: PyTree, at: np.ndarray) -> PyTree:
     return jax.tree.map(lambda x: jnp.swapaxes(x[:, at], 0, 1), data)
-
-
-def _starting_at(empty: Buffer, start: int) -> Buffer:
-    """The buffer as if `start` steps had come and gone, so that the next keep their positions."""
-    (core,) = empty._router.cores
-    laps, head = divmod(start, (ring := core.layout.ring).length)
-    ring = ring.replace(head=ring.head + head, laps=ring.laps + laps)
-    core = core.replace(layout=core.layout.replace(ring=ring))
-    return empty._with(empty._router.replace(cores=(core,)))
 
 
 def _with_priorities(

@@ -7,15 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxreplay._src.buffers import rows
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.constructors import item_buffer, sequence_buffer
-from jaxreplay._src.flashbax import records
+from jaxreplay._src.flashbax import arrays, records
 from jaxreplay._src.flashbax.states import (
     PrioritisedTrajectoryBufferState,
     State,
     TrajectoryBufferState,
     TrajectoryQueueState,
+    held_steps,
+    holds_buffer,
 )
+from jaxreplay._src.inputs import arguments
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.sampling.base import Sampler
@@ -55,8 +59,13 @@ class Plan:
 
     def add(self, state: Any, batch: PyTree) -> Any:
         """Store `batch`, evicting the oldest steps. Donate the state to write in place."""
-        (signature,) = self._checked(state).buffer._require("add")
-        spec, envs = self._step(signature)
+        if is_plain := self._is_plain(state):
+            example = Spec.of(arrays.step_of(state.experience))
+            lanes = arrays.get_tree_shape_prefix(state.experience)[0]
+        else:
+            rows.require_unstacked(self._checked(state).buffer)
+            example, lanes = (own := rows.settings(state.buffer)[0]).example, own.num_envs
+        spec, envs = self._step(example, lanes)
         batch, shape = spec.conform(batch, "batch")
         wanted = [envs or "batch"] * self.batched + ["time"] * self.timed
         if len(shape) != len(wanted) or (self.batched and envs not in (None, shape[0])):
@@ -66,13 +75,28 @@ class Plan:
                 f"that init got must be one step of one environment. Reshape the batch, or change "
                 f"the constructor's add_batch_size, add_batches or add_sequences."
             )
-        return state.replace(buffer=state.buffer.add(jax.tree.map(self._arranged, batch)))
+        steps = jax.tree.map(self._arranged, batch)
+        if not is_plain:
+            return state.replace(buffer=state.buffer.add(steps))
+        if envs is None:  # Items go one after another into the only lane.
+            steps = jax.tree.map(lambda x: x.reshape(-1, 1, *x.shape[len(shape) :]), steps)
+        return arrays.add(state, steps)
 
     def can_sample(self, state: Any) -> Array:
         """Whether the state has reached the minimum length, or is full."""
-        return self._checked(state)._held >= min(self.least, state.max_length_time_axis)
+        if self._is_plain(state):
+            return jnp.logical_or(state.is_full, held_steps(state) >= self.least)
+        return held_steps(self._checked(state)) >= min(self.least, state.max_length_time_axis)
 
-    def _step(self, signature: Any) -> tuple[Spec, int | None]:
+    def _is_plain(self, state: Any) -> bool:
+        """Whether `state` is plain arrays that this plan can work on."""
+        if holds_buffer(state) or self.state_type is not TrajectoryBufferState:
+            return False
+        return all(hasattr(state, x) for x in arrays.FIELDS) and not hasattr(
+            state, "sum_tree_state"
+        )
+
+    def _step(self, example: Spec, lanes: int) -> tuple[Spec, int | None]:
         """One step of one environment, and how many of these an add takes, if that is fixed."""
         raise NotImplementedError
 
@@ -82,16 +106,17 @@ class Plan:
         return jnp.swapaxes(leaf, 0, 1) if self.timed else leaf[None]
 
     def _checked(self, state: Any) -> State:
-        if not isinstance(state, State):
+        if not holds_buffer(state):
             raise TypeError(
                 f"state must come from this buffer's init, got a {type(state).__module__}."
-                f"{type(state).__name__}. Convert a state of flashbax's own with "
-                f"from_state(state, buffer), and wrap a jaxreplay buffer with "
+                f"{type(state).__name__}. Only a uniform buffer takes a state of plain arrays. "
+                f"Convert others with from_state(state, buffer), and wrap a jaxreplay buffer with "
                 f"state.replace(buffer=...)."
             )
-        signature: Any = state.buffer._router.cores[0].signature
-        window = (signature.length, signature.period) if signature.STORAGE == "sequences" else None
-        if (type(state), window) != (self.state_type, self.window):
+        (own,) = rows.settings(state.buffer)
+        window = (own.length, own.period) if own.storage == "sequences" else None
+        kind = next(x for x in type(state).__mro__ if x.__module__ == State.__module__)
+        if (kind, window) != (self.state_type, self.window):
             raise ValueError(
                 f"state is a {_describe(type(state), window)}, but this buffer takes a "
                 f"{_describe(self.state_type, self.window)}. Use the buffer that made the state, "
@@ -106,7 +131,7 @@ def _describe(state_type: type, window: tuple[int, int] | None) -> str:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Replay(Plan):
+class ReplayPlan(Plan):
     """Examples are drawn at random, and stay."""
 
     batch_size: int
@@ -125,9 +150,35 @@ class Replay(Plan):
     def state_type(self) -> type[State]:
         return PrioritisedTrajectoryBufferState if self.prioritised else TrajectoryBufferState
 
-    def sample(self, state: Any, rng_key: Array) -> Any:
-        """Draw a batch, with replacement."""
-        batch = self._checked(state).buffer.sample(rng_key, self.batch_size, normalize=None)
+    def sample(
+        self,
+        state: Any,
+        rng_key: Array,
+        batch_size: int | None = None,
+        sequence_length: int | None = None,
+        period: int | None = None,
+    ) -> Any:
+        """Draw a batch, with replacement. The options replace the constructor's for this call."""
+        size = (
+            self.batch_size if batch_size is None else arguments.integer(batch_size, "batch_size")
+        )
+        own = self.window or (1, 1)
+        window = (
+            own[0]
+            if sequence_length is None
+            else arguments.integer(sequence_length, "sequence_length"),
+            own[1] if period is None else arguments.integer(period, "period"),
+        )
+        if window != own and (self.prioritised or type(self) is not TrajectoryPlan):
+            raise TypeError(
+                "only a uniform trajectory buffer can sample with another sequence_length or "
+                "period. Make a buffer with those, and call from_state(state, buffer)."
+            )
+        if self._is_plain(state) or (window != own and self._checked(state)):
+            data = arrays.sample(state, rng_key, size, *window)
+            data = data if self.window else jax.tree.map(lambda x: x[:, 0], data)
+            return self.SAMPLES[0](self._experience(data))
+        batch = self._checked(state).buffer.sample(rng_key, size, normalize=None)
         experience, (plain, prioritised) = self._experience(batch.data), self.SAMPLES
         if self.prioritised:
             return prioritised(experience, batch.index.slot, batch.probability)
@@ -143,7 +194,7 @@ class Replay(Plan):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Items(Replay):
+class ItemPlan(ReplayPlan):
     """Everything goes into one ring, in the order of its axes."""
 
     def resized(self, envs: int, time: int) -> Self:
@@ -152,15 +203,15 @@ class Items(Replay):
     def _empty(self, example: PyTree) -> Buffer:
         return item_buffer(example, self.time, sampler=self.sampler)
 
-    def _step(self, signature: Any) -> tuple[Spec, None]:
-        return signature.spec, None
+    def _step(self, example: Spec, lanes: int) -> tuple[Spec, None]:
+        return example, None
 
     def _arranged(self, leaf: Any) -> Any:
         return leaf
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Trajectories(Replay):
+class TrajectoryPlan(ReplayPlan):
     length: int
     period: int
 
@@ -170,22 +221,22 @@ class Trajectories(Replay):
 
     def _empty(self, example: PyTree) -> Buffer:
         # In a shorter lane, there would be moments when no window is whole.
-        rows = max(self.time, self.length + self.period - 1)
+        lane = max(self.time, self.length + self.period - 1)
         return sequence_buffer(
             example,
-            rows * self.envs,
+            lane * self.envs,
             num_envs=self.envs,
             length=self.length,
             period=self.period,
             sampler=self.sampler,
         )
 
-    def _step(self, signature: Any) -> tuple[Spec, int]:
-        return signature.spec, signature.num_envs
+    def _step(self, example: Spec, lanes: int) -> tuple[Spec, int]:
+        return example, lanes
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Pairs(Trajectories):
+class PairPlan(TrajectoryPlan):
     length: int = 2
     period: int = 1
 
@@ -197,7 +248,7 @@ class Pairs(Trajectories):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Queue(Plan):
+class QueuePlan(Plan):
     """An item is one step of all the environments. A sample takes `least` of them."""
 
     room: int  # the steps that `can_add` asks space for
@@ -214,14 +265,13 @@ class Queue(Plan):
 
     def can_add(self, state: Any) -> Array:
         """Whether an add would leave every unread step in place."""
-        return self._checked(state)._held + self.room <= state.max_length_time_axis
+        return held_steps(self._checked(state)) + self.room <= state.max_length_time_axis
 
     def _empty(self, example: PyTree) -> Buffer:
         spec = Spec.of(example)
         step = (jax.ShapeDtypeStruct((self.envs, *x.shape), x.dtype) for x in spec.leaves)
         return item_buffer(spec.unflatten(step), self.time)
 
-    def _step(self, signature: Any) -> tuple[Spec, int]:
-        spec = signature.spec
-        leaves = tuple(x._replace(shape=x.shape[1:]) for x in spec.leaves)
-        return Spec(spec.structure, leaves), spec.leaves[0].shape[0]
+    def _step(self, example: Spec, lanes: int) -> tuple[Spec, int]:
+        leaves = tuple(x._replace(shape=x.shape[1:]) for x in example.leaves)
+        return Spec(example.structure, leaves), example.leaves[0].shape[0]

@@ -21,6 +21,10 @@ class Record(struct.PyTreeNode):
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)
 
+    def __contains__(self, name: str) -> bool:
+        is_derived = isinstance(getattr(type(self), name, None), property)
+        return not name.startswith("_") and (is_derived or name in self.__dataclass_fields__)
+
 
 class ExperiencePair(NamedTuple, Generic[Experience]):
     """Two consecutive steps of one environment, even if an episode ended between them."""

@@ -13,11 +13,14 @@ from jaxreplay._src.records import PyTree
 
 
 class Stacker:
-    """Shows the agent the stacks that replay will return. `space` is the space of those."""
+    """Shows the agent the stacks that replay will return. `space` is the space of those.
 
-    def __init__(self, space: Space, stacks: Stacks, padding: Padding) -> None:
-        leaves, self._structure = jax.tree.flatten(spaces.example(space, "obs"))
-        self._dtypes = [jax.dtypes.canonicalize_dtype(x.dtype) for x in leaves]
+    `stored` is an observation as the memory keeps it.
+    """
+
+    def __init__(self, space: Space, stored: PyTree, stacks: Stacks, padding: Padding) -> None:
+        leaves, self._structure = jax.tree.flatten(stored)
+        self._dtypes = [x.dtype for x in leaves]
         self._frame_space, self._stacks, self._padding = space, stacks, padding
         frames = jax.tree.unflatten(self._structure, stacks)
         self.space = spaces.stacked(space, frames, padding) if any(stacks) else space

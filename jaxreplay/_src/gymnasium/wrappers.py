@@ -7,13 +7,12 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from jaxreplay._src.buffers import rows
 from jaxreplay._src.constructors import transition_buffer
-from jaxreplay._src.frames import autoreset_mode
+from jaxreplay._src.gymnasium.description import Description, buffer_arguments
 from jaxreplay._src.gymnasium.recorder import Recorder
-from jaxreplay._src.inputs.signature import Autoreset
-from jaxreplay._src.memory.memory import ReplayMemory
-
-_OPTIONS = {"store", "seed", *(transition_buffer.__kwdefaults__ or ()), "autoreset"}
+from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.memory.memory import ReplayMemory, owner_of
 
 
 class _Recording:
@@ -26,15 +25,10 @@ class _Recording:
         return self._recorder.step(copy, obs, *rest), *rest
 
 
-class Record(_Recording, gymnasium.Wrapper):
-    def __init__(self, env: gymnasium.Env, capacity: int, options: dict[str, Any]) -> None:
+class RecordingEnv(_Recording, gymnasium.Wrapper):
+    def __init__(self, env: gymnasium.Env, recorder: Recorder) -> None:
         super().__init__(env)
-        layer: Any = env
-        while not isinstance(layer, gymnasium.wrappers.Autoreset) and layer is not env.unwrapped:
-            layer = layer.env
-        mode = _mode(options, "manual" if layer is env.unwrapped else "next_step")
-        spaces = env.observation_space, env.action_space
-        self._recorder = Recorder(*spaces, (), mode, capacity, options)
+        self._recorder = recorder
         self.observation_space = self._recorder.stacker.space
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
@@ -43,14 +37,11 @@ class Record(_Recording, gymnasium.Wrapper):
         return self._recorder.reset(obs, np.ones(1, bool), False, was_in_step), info
 
 
-class RecordVector(_Recording, VectorWrapper):
-    def __init__(self, env: VectorEnv, capacity: int, options: dict[str, Any]) -> None:
+class RecordingVectorEnv(_Recording, VectorWrapper):
+    def __init__(self, env: VectorEnv, recorder: Recorder) -> None:
         super().__init__(env)
-        # Vectors of one class of environment share their metadata, so the last one made wins there.
-        told = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
-        spaces = env.single_observation_space, env.single_action_space
-        self._recorder = Recorder(*spaces, (env.num_envs,), _mode(options, told), capacity, options)
-        if (stacked := self._recorder.stacker.space) is not spaces[0]:
+        self._recorder = recorder
+        if (stacked := recorder.stacker.space) is not env.single_observation_space:
             self.single_observation_space = stacked
             self.observation_space = batch_space(stacked, env.num_envs)
 
@@ -70,33 +61,41 @@ class RecordVector(_Recording, VectorWrapper):
         return self._recorder.reset(obs, where, may_reset_again, was_in_step), info
 
 
-def _mode(options: dict[str, Any], told: Any) -> Autoreset:
-    """The environment's own mode. One that does not tell needs the option, which is taken out."""
-    given = options.pop("autoreset", told)
-    if given is None:
-        raise ValueError(
-            "this vector environment has no metadata['autoreset_mode']. Pass record "
-            "autoreset='next_step', 'same_step' or 'manual'."
+def record(
+    env: Any, capacity: int | None, memory: Any, pool: str | None, options: dict[str, Any]
+) -> tuple[Any, ReplayMemory]:
+    description = Description.of(env, options.get("autoreset"))
+    if (capacity is None) == (memory is None):
+        raise TypeError("record takes a capacity, for a new memory, or else memory=, but not both.")
+    if memory is None:
+        own = {name: options.pop(name) for name in ("store", "seed") if name in options}
+        memory = ReplayMemory(
+            transition_buffer, capacity=capacity, **own, **buffer_arguments(env, options)
         )
-    if told is not None and autoreset_mode(given) != autoreset_mode(told):
-        raise ValueError(
-            f"autoreset={given!r}, but this environment's mode is {autoreset_mode(told)!r}. Leave "
-            f"it out, or make the environment with another autoreset_mode."
-        )
-    return autoreset_mode(given)
+    else:
+        _check_options(description, memory, pool, options)
+    wrapper: Any = RecordingVectorEnv if isinstance(env, VectorEnv) else RecordingEnv
+    return wrapper(env, Recorder(description, memory, pool)), memory
 
 
-def wrap(env: Any, capacity: int, options: dict[str, Any]) -> tuple[Any, ReplayMemory]:
-    if not isinstance(env, gymnasium.Env | VectorEnv):
+def _check_options(
+    env: Description, memory: Any, pool: str | None, options: dict[str, Any]
+) -> None:
+    """A memory has its own settings. Those that describe the environment may be repeated."""
+    if not isinstance(memory, ReplayMemory):
         raise TypeError(
-            f"record takes what gymnasium.make or make_vec returns, got {type(env).__name__}. For "
-            f"other environments, add jaxreplay.Step's to a ReplayMemory yourself."
+            f"memory must be a ReplayMemory, got {type(memory).__name__}. To start from a buffer, "
+            f"pass ReplayMemory(lambda: buffer)."
         )
-    if unknown := sorted(options.keys() - _OPTIONS):
-        raise TypeError(
-            f"record has no option {unknown[0]!r}. It stores transitions, reads the rest from the "
-            f"environment, and takes {', '.join(sorted(_OPTIONS))}. For windows, add steps to "
-            f"ReplayMemory(jaxreplay.sequence_buffer, ...) yourself."
-        )
-    wrapped = (RecordVector if isinstance(env, VectorEnv) else Record)(env, capacity, options)  # type: ignore[arg-type]
-    return wrapped, wrapped._recorder.memory
+    if others := sorted(options.keys() - {"autoreset", "reward", "extras"}):
+        raise TypeError(f"a memory has its own {', '.join(others)}. With memory=, leave that out.")
+    like = owner_of(memory).like
+    stored = env.checked(rows.settings(like)[rows.position(like, pool)])
+    given = env.example(options.get("reward", 0.0), options.get("extras"))
+    for name in options.keys() - {"autoreset"}:
+        specs = [Spec.of({name: getattr(x, name), "terminated": False}) for x in (given, stored)]
+        if specs[0] != specs[1]:
+            raise ValueError(
+                f"{name}={options[name]!r}, but the memory stores {getattr(stored, name)}. Give "
+                f"the option to make_buffer when you build the memory."
+            )

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -16,7 +17,7 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._src.inputs.casts import DType, as_array, cast, fetched, owned
-from jaxreplay._src.xla.arrays import is_key
+from jaxreplay._src.xla.arrays import is_key, last_of_each
 from jaxreplay._src.xla.assertions import expect
 
 MAX_CAPACITY = 2**30  # leaves int32 room for a cursor plus a write, and for NOWHERE
@@ -63,6 +64,33 @@ def step_count(value: Any, name: str, high: int) -> Array:
     count = per_row(value, name, (), np.int32)
     expect((count >= 1) & (count <= high), f"{name} must be from 1 to {high}")
     return jnp.clip(count, 1, high)
+
+
+def shares(by_name: Mapping[Any, Any]) -> Array:
+    """float32[n]: relative shares, which may be traced."""
+    stacked = jnp.stack([real(x, f"shares[{name!r}]") for name, x in by_name.items()])
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in by_name.values())
+    if not is_traced and not any(map(float, by_name.values())):
+        raise ValueError("shares are all 0. At least one must be positive.")
+    usable = jnp.isfinite(stacked) & (stacked >= 0)
+    expect(usable & (stacked.sum() > 0), "shares must be finite, at least 0, and not all 0")
+    return jnp.where(usable, stacked, 0)
+
+
+def env_numbers(value: Any, num_envs: int) -> Any:
+    """int32[k]: distinct environments. Wrong numbers that are traced fail under checkify."""
+    given = as_array(value, "envs")
+    envs = cast(value, np.dtype(np.int32), "envs") if given.size else np.zeros(0, np.int32)
+    is_flags = given.dtype == np.bool_
+    if envs.ndim != 1 or is_flags:
+        came = "flags, which are for mask=" if is_flags else f"shape {envs.shape}"
+        raise ValueError(f"envs must be a list of environments' numbers, such as [3], got {came}.")
+    message = f"envs must be distinct, and from 0 to {num_envs - 1}"
+    if isinstance(envs, jax.core.Tracer):
+        expect((envs >= 0) & (envs < num_envs) & (last_of_each(envs) == envs), message)
+    elif len(set(known := envs.tolist())) < len(known) or not all(0 <= x < num_envs for x in known):
+        raise ValueError(f"{message}, got {known}.")
+    return envs
 
 
 def warn(message: str) -> None:

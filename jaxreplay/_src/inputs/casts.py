@@ -66,6 +66,11 @@ def cast(value: Any, dtype: DType, name: str, *, may_overflow: bool = False) -> 
     return result
 
 
+def typed(x: np.ndarray, dtype: DType, name: str) -> np.ndarray:
+    """`cast`, without a copy where the dtype is already right."""
+    return x if x.dtype == dtype else np.asarray(cast(x, dtype, name))
+
+
 @functools.cache
 def _refusal(source: DType, dtype: DType, is_python: bool) -> str:
     """Why no values may be cast so, as the end of a sentence. Empty if some may."""

@@ -1,4 +1,4 @@
-"""Checks of the examples that buffers of steps are built from."""
+"""Checks of the examples that buffers are built from."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxreplay._src.inputs.signature import Autoreset
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree, Step
+from jaxreplay._src.xla.arrays import is_key
 
 
 def step_spec(example: Any, autoreset: Autoreset, keep_final_obs: bool) -> Spec:
@@ -80,3 +81,13 @@ def end_leaves(spec: Spec, episode_end: Any) -> tuple[int, ...]:
                 f"episode_end needs scalar flags; {leaf.path!r} has shape {leaf.shape}."
             )
     return tuple(found)
+
+
+def measured_leaf(spec: Spec, by: Any) -> int:
+    """The position of the leaf that `by` names."""
+    position, *others = spec.find(by, "by")
+    _, shape, dtype = spec.leaves[position]
+    if others or shape or is_key(dtype) or jnp.issubdtype(dtype, jnp.complexfloating):
+        named = [f"{x.path}: {x.dtype}{list(x.shape)}" for x in spec.leaves if x.within(by)]
+        raise ValueError(f"by must name one leaf that is a real scalar, but {by!r} names {named}.")
+    return position

@@ -5,7 +5,6 @@ import functools
 from typing import Any, ClassVar, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -13,9 +12,10 @@ from jaxreplay._src.inputs.arguments import per_row
 from jaxreplay._src.inputs.casts import as_array
 from jaxreplay._src.inputs.spec import Leaf, Shape, Spec, label, named_leaves
 from jaxreplay._src.records import PyTree, Step
+from jaxreplay._src.slots import PriorityFrom
 
 Autoreset = Literal["next_step", "same_step", "manual"]
-Evict = Literal["oldest", "reservoir", "lowest_priority"]
+Evict = Literal["oldest", "reservoir", "lowest_priority", "lowest"]
 Align = Literal["time", "episode"]
 Padding = Literal["zero", "repeat"]
 Stacks = tuple[int | None, ...]  # for each leaf of the observation, its frames; None: not stacked
@@ -31,13 +31,22 @@ class Signature:
     STORAGE: ClassVar[str]
     BATCH_AXES: ClassVar[int] = 1  # of what `contents` gives
 
-    def items(self, items: PyTree, shards: int, on_host: bool) -> tuple[PyTree, Shape]:
-        """What `add` was given, in the example's dtypes, and its batch axes.
+    def items(self, items: PyTree, envs: int, on_host: bool) -> tuple[PyTree, Shape]:
+        """What `add` was given for so many `envs`, in the example's dtypes, and its batch axes.
 
         If `on_host`, which is for a Python loop, the result holds NumPy arrays, and a step of a
         single environment may come without that axis.
         """
         raise NotImplementedError
+
+    @property
+    def lanes(self) -> int:
+        """How many environments there are. Items count as one."""
+        return 1
+
+    @property
+    def tracks_episodes(self) -> bool:
+        return False
 
     def values(self, values: PyTree, mask: Any, shape: Shape, name: str) -> tuple[Any, Any]:
         """The arguments of `update_data` for an index of `shape`, with `values` by their paths."""
@@ -79,6 +88,7 @@ class Signature:
 @dataclasses.dataclass(frozen=True)
 class ItemSignature(Signature):
     evict: Evict = "oldest"
+    by: str | None = None  # under "lowest", the path of the leaf
 
     STORAGE = "items"
 
@@ -88,9 +98,14 @@ class ItemSignature(Signature):
                 f"peek and pop need evict='oldest'; under {self.evict!r} the items form no queue. "
                 f"To read them all, use contents()."
             )
+        if operation == "index_at" and self.evict != "oldest":
+            raise TypeError(
+                f"index_at needs evict='oldest'; under {self.evict!r} an item's age does not tell "
+                f"where it lies. Use index_of with age, or top."
+            )
         super().require(operation)
 
-    def items(self, items: PyTree, shards: int, on_host: bool) -> tuple[PyTree, Shape]:
+    def items(self, items: PyTree, envs: int, on_host: bool) -> tuple[PyTree, Shape]:
         items, shape = self.spec.conform(items, "items", on_host)
         if len(shape) > 2:
             raise ValueError(
@@ -108,27 +123,30 @@ class LaneSignature(Signature):
 
     BATCH_AXES = 2
 
+    @property
+    def lanes(self) -> int:
+        return self.num_envs
+
     def ending(self, where: Any, final_obs: PyTree, shards: int) -> tuple[Array, PyTree]:
-        """The arguments of `end_episodes`, with a value for each environment."""
+        """The checked arguments of `end_episodes`."""
         raise NotImplementedError
 
-    def _steps(self, steps: PyTree, name: str, shards: int, on_host: bool) -> tuple[PyTree, Shape]:
-        (steps, shape), envs = self.spec.conform(steps, name, on_host), self.num_envs * shards
+    def _steps(self, steps: PyTree, name: str, envs: int, on_host: bool) -> tuple[PyTree, Shape]:
+        steps, shape = self.spec.conform(steps, name, on_host)
         if on_host and envs == 1 and not shape:
             return jax.tree.map(lambda x: x[None], steps), (1,)
         if len(shape) not in (1, 2) or shape[-1] != envs:
             repair = "x[:, None]" if envs == len(shape) == 1 else "x[None]"
             raise ValueError(
                 f"steps have batch axes {shape}, but add takes [env] or [time, env] with "
-                f"num_envs={envs}. Time comes first; a single environment needs its axis too "
-                f"({repair}); all environments go in one call, not under vmap; and the example "
-                f"must be one step of one environment."
+                f"num_envs={envs}, or as many as `envs` lists. Time comes first; a single "
+                f"environment needs its axis too ({repair}); all environments go in one call, not "
+                f"under vmap; and the example must be one step of one environment."
             )
         return steps, shape
 
     def _which_envs(self, where: Any, shards: int) -> Array:
-        shape = (self.num_envs * shards,)
-        return jnp.broadcast_to(per_row(where, "where", shape, bool), shape)
+        return per_row(where, "where", (self.num_envs * shards,), bool)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,11 +159,15 @@ class TransitionSignature(LaneSignature):
 
     STORAGE = "transitions"
 
+    @property
+    def tracks_episodes(self) -> bool:
+        return True
+
     @functools.cached_property
     def _example(self) -> Step:
         return self.spec.abstract()
 
-    def items(self, items: PyTree, shards: int, on_host: bool) -> tuple[PyTree, Shape]:
+    def items(self, items: PyTree, envs: int, on_host: bool) -> tuple[PyTree, Shape]:
         if not isinstance(items, Step):
             raise TypeError(
                 f"a transition_buffer takes a jaxreplay.Step, got {type(items).__name__}."
@@ -174,7 +196,7 @@ class TransitionSignature(LaneSignature):
                 "broadcast. Pass a flag for each environment or, if the environment has none, "
                 "truncated=None here and in the example."
             )
-        return self._steps(items, "step", shards, on_host)
+        return self._steps(items, "step", envs, on_host)
 
     @property
     def _writable(self) -> dict[str, Leaf]:
@@ -185,8 +207,8 @@ class TransitionSignature(LaneSignature):
         where = self._which_envs(where, shards)
         if final_obs is not None:
             final_obs, shape = Spec.of(self.spec.abstract().obs).conform(final_obs, "final_obs")
-            if shape != where.shape:
-                raise ValueError(f"final_obs has batch axes {shape}, expected {where.shape}.")
+            if shape != (wanted := (self.num_envs * shards,)):
+                raise ValueError(f"final_obs has batch axes {shape}, expected {wanted}.")
         return where, final_obs
 
 
@@ -197,11 +219,16 @@ class SequenceSignature(LaneSignature):
     end_leaves: tuple[int, ...] | None  # the positions of the flags that mark a last step
     within_episode: bool
     align: Align = "time"
+    priority_from: PriorityFrom = "max"
 
     STORAGE = "sequences"
 
-    def items(self, items: PyTree, shards: int, on_host: bool) -> tuple[PyTree, Shape]:
-        return self._steps(items, "steps", shards, on_host)
+    @property
+    def tracks_episodes(self) -> bool:
+        return self.end_leaves is not None
+
+    def items(self, items: PyTree, envs: int, on_host: bool) -> tuple[PyTree, Shape]:
+        return self._steps(items, "steps", envs, on_host)
 
     def ending(self, where: Any, final_obs: PyTree, shards: int) -> tuple[Array, None]:
         if final_obs is not None:
@@ -223,12 +250,14 @@ _NEEDS: dict[str, tuple[type[Signature], str]] = {
     "peek": (ItemSignature, "peek and pop need an item_buffer."),
     "end_episodes": (LaneSignature, "end_episodes needs a transition_buffer or a sequence_buffer."),
     "update_steps": (SequenceSignature, "update_steps needs a sequence_buffer. Use update_data."),
+    "envs": (LaneSignature, "envs is for a transition_buffer or a sequence_buffer. Leave it out."),
+    "shift": (SequenceSignature, "shift needs a sequence_buffer. For transitions, use ahead."),
     "episode_starts": (SequenceSignature, "episode_starts needs a sequence_buffer."),
     **{
         name: (
             TransitionSignature,
             f"{name} is for a transition_buffer, and this holds another kind.",
         )
-        for name in ("gamma", "n_step", "keep_final_obs", "steps_left", "ahead")
+        for name in ("gamma", "n_step", "keep_final_obs", "steps_left", "ahead", "around")
     },
 }

@@ -3,7 +3,7 @@
 Each array that a program is passed costs more than copying a few kilobytes. So flags and small
 32-bit leaves are kept as bytes, and reach the program in one array of words:
 
-    | step 0: marks, priorities, leaf, leaf, ... | step 1: ... | zeros, up to one of a few sizes |
+    | any `envs` | step 0: marks, priorities, leaf, ... | step 1: ... | zeros, up to a usual size |
 """
 
 import contextlib
@@ -49,17 +49,21 @@ class Add(NamedTuple):
     time: int  # how many steps of every column it has
     words: bytes
     apart: list[np.ndarray]  # the other leaves as their bits, each [time * column, ...]
+    envs: bytes  # the numbers of its environments, or empty if it has them all
 
 
 class Form:
-    """The adds to one pool, either all with priorities or all without.
+    """The adds to one pool, all with priorities or all without, and of equally many environments.
 
-    Their rows stand in columns, which are the environments or, for items, the shards.
+    Their rows stand in columns, which are the environments or, for items, the shards. `envs` is
+    how many environments each add names, or None if it has them all.
     """
 
-    def __init__(self, pool: int, settings: Settings, has_priority: bool, on_host: bool) -> None:
+    def __init__(
+        self, pool: int, settings: Settings, has_priority: bool, envs: int | None, on_host: bool
+    ) -> None:
         self._pool, self._example, self._has_priority = pool, settings.example, has_priority
-        self.columns = settings.num_envs * settings.shards
+        self.columns, self._env_words = envs or settings.lanes, envs or 0
         self.step_bytes = self.columns * max(settings.example.nbytes, 1)
         leaves = settings.example.leaves
         self._stays = [on_host and is_large(x.shape, x.dtype) for x in leaves]
@@ -85,8 +89,8 @@ class Form:
         shape = np.shape(self._example.structure.flatten_up_to(items)[0])
         return shape[: len(shape) - len(self._example.leaves[0].shape)]
 
-    def step(self, items: PyTree, axes: Shape) -> Add | None:
-        """One step with these batch axes and no options, quickly. None if it is anything else."""
+    def step(self, items: PyTree, axes: Shape, envs: bytes) -> Add | None:
+        """A quick path for one step with these batch axes. None if `items` is anything else."""
         words, apart = [self._all_kept], []
         with contextlib.suppress(TypeError, ValueError, OverflowError, struct.error):
             values = self._example.structure.flatten_up_to(items)
@@ -104,12 +108,12 @@ class Form:
                     words.append((x.astype(_WORD) if dtype == np.bool_ else x).tobytes())
                 else:
                     apart.append(_bits(x.copy().reshape(self.columns, *shape)))
-            return Add(self, 1, b"".join(words), apart)
+            return Add(self, 1, b"".join(words), apart, envs)
         return None
 
     def add(self, change: Change, axes: Shape) -> Add:
         """Any add, from what `rows.check_add` gave."""
-        time, (items, priority, mask) = math.prod(axes) // self.columns, change.args
+        time, (items, priority, mask, envs) = math.prod(axes) // self.columns, change.args
 
         def by_step(x: Any) -> np.ndarray:
             """`[time, column * elements]`. Each shard takes one part of the last batch axis."""
@@ -128,7 +132,9 @@ class Form:
                 rows_of = by_step(x) if x.size else x
                 apart.append(rows_of.reshape(time * self.columns, *x.shape[len(axes) :]))
         joined = np.concatenate([by_step(x.view(_WORD)) for x in words], 1)
-        return Add(self, time, joined.tobytes(), apart)
+        return Add(
+            self, time, joined.tobytes(), apart, b"" if envs is None else np.asarray(envs).tobytes()
+        )
 
     def joined(self, adds: Sequence[Add]) -> tuple[bytes, list[Any], list[Any]]:
         """`adds` as one: its words, its other leaves for the program, and those that stay.
@@ -140,6 +146,7 @@ class Form:
             bits = (adds[0].time - 1).bit_length()
             time = 2 ** (bits + bits % 2 * (bits < 8))
         words = b"".join([add.words for add in adds]).ljust(4 * time * self._step_words, b"\0")
+        words = (adds[0].envs if adds else bytes(4 * self._env_words)) + words
         sent: list[np.ndarray] = []
         kept: list[np.ndarray] = []
         for i, (leaf, stays) in enumerate(self._apart):
@@ -151,7 +158,8 @@ class Form:
 
     def change(self, words: Array, sent: list[Array]) -> Change:
         """Inside a program, the add that `joined` stands for. What stayed gets tickets."""
-        steps, start, others = words.reshape(-1, self._step_words), 0, iter(sent)
+        envs = words[: self._env_words].astype(jnp.int32) if self._env_words else None
+        steps, start, others = words[self._env_words :].reshape(-1, self._step_words), 0, iter(sent)
         axes = len(steps), self.columns
         tickets = jnp.arange(math.prod(axes), dtype=jnp.int32).reshape(axes)
 
@@ -173,7 +181,7 @@ class Form:
                 bits = take(leaf.shape) if in_words else next(others)
                 leaves.append(_from_bits(bits, leaf.dtype).reshape(axes + leaf.shape))
         items = self._example.unflatten(leaves)
-        return rows.padded_add(self._pool, items, priority, marks == _KEPT, marks != _PADDING)
+        return rows.padded_add(self._pool, items, priority, marks == _KEPT, envs, marks != _PADDING)
 
 
 def _fits_words(leaf: Leaf, columns: int) -> bool:

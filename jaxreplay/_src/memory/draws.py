@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.weights import Normalize
+from jaxreplay._src.buffers.rows import Normalize
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.xla.compat import one_thread_options
@@ -126,7 +126,7 @@ class _Partial:
         return self.function(*self.args, *args, **dict(self.keywords))
 
 
-def _types(value: Any) -> Hashable:
+def _types(value: Any) -> Any:
     """The types of `value` and of its parts, and the signs of its floats, since 0.0 == -0.0."""
     if isinstance(value, tuple | frozenset):
         return type(value), tuple(map(_types, value))

@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -38,6 +39,7 @@ class Write(struct.PyTreeNode):
     rows: Array  # int32[n]: each a row of the table, or NOWHERE
     tickets: Array  # int32[n]
     column: Column = struct.field(pytree_node=False)
+    sums: bool = struct.field(pytree_node=False)  # whether to add to what the rows hold
 
 
 def is_large(shape: tuple[int, ...], dtype: Any) -> bool:
@@ -63,7 +65,12 @@ class Columns:
                 own = (rows != NOWHERE) & (tickets >= start) & (tickets < start + len(source))
                 if own.any():
                     array = self.arrays[write.column]
-                    array[rows[own]] = source[tickets[own] - start].view(array.dtype)
+                    is_all = len(own) == len(source) and own.all() and (np.diff(tickets) == 1).all()
+                    data = (source if is_all else source[tickets[own] - start]).view(array.dtype)
+                    if write.sums:
+                        np.add.at(array, rows[own], data)
+                    else:
+                        array[rows[own]] = data
                 start += len(source)
 
 
@@ -134,9 +141,17 @@ class HostTable(struct.PyTreeNode):
 
     def write(self, rows: Array, data: PyTree) -> Self:
         """As `Table.write`, with tickets in place of the large leaves."""
-        small, tickets = self.split(data)
-        writes = [Write(rows.ravel(), x.ravel(), to) for to, x in tickets.items() if x is not None]
-        return self.replace(small=self.small.write(rows, small), writes=self.writes + writes)
+        return self._changed(Table.write, rows, data)
+
+    def accumulate(self, rows: Array, data: PyTree) -> Self:
+        return self._changed(Table.accumulate, rows, data)
+
+    def _changed(self, how: Callable[..., Table], rows: Array, data: PyTree) -> Self:
+        (small, tickets), sums = self.split(data), how is Table.accumulate
+        writes = [
+            Write(rows.ravel(), x.ravel(), to, sums) for to, x in tickets.items() if x is not None
+        ]
+        return self.replace(small=how(self.small, rows, small), writes=self.writes + writes)
 
 
 def _fetch(column: Column, number: Array, rows: Array) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-import threading
+import struct
 from collections.abc import Callable
 from typing import Any, Literal, NoReturn
 
@@ -14,19 +14,19 @@ from jax import Array
 from jaxreplay._src.buffers import rows
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.mixture import Mixture
-from jaxreplay._src.buffers.rows import Change
-from jaxreplay._src.buffers.weights import Normalize
+from jaxreplay._src.buffers.rows import Change, Normalize
 from jaxreplay._src.inputs import arguments
-from jaxreplay._src.inputs.casts import owned
+from jaxreplay._src.inputs.casts import fetched, owned
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.memory import draws
 from jaxreplay._src.memory.adds import Add, Form
 from jaxreplay._src.memory.draws import Draw, Values
+from jaxreplay._src.memory.owner import Owner
 from jaxreplay._src.memory.pending import Update
 from jaxreplay._src.memory.programs import WORTH_SPLITTING
 from jaxreplay._src.memory.stores import open_store
 from jaxreplay._src.records import Index, PyTree, no_attribute
-from jaxreplay._src.xla.compat import is_tracing, one_thread_options
+from jaxreplay._src.xla.compat import one_thread_options
 
 # A draw that is larger may not fit the device, so it runs apart from the call that donates.
 _SMALL_DRAW = 2**24  # bytes
@@ -88,8 +88,6 @@ class ReplayMemory:
         except BaseException:
             self._store.close()  # A notebook keeps the traceback, and with it the folder, alive.
             raise
-        self._lock = threading.RLock()  # A signal handler may call in while its thread holds it.
-        self._process = os.getpid()
         pools = rows.settings(self._owner.like)
         self._longest_n_step = min(x.n_step or arguments.MAX_CAPACITY for x in pools)
         self._example_bytes = sum(x.example_bytes for x in pools)
@@ -97,7 +95,8 @@ class ReplayMemory:
         self._readers = functools.lru_cache(256)(functools.partial(_reader, self._owner.like))
         self._proven: dict[Any, Any] = {}  # the last few compiled learners that ran to their end
         # Most calls are like an earlier one, and need not pass the buffer's slower checks again.
-        self._known_steps: dict[str | None, tuple[Form, Shape]] = {}  # by pool
+        self._known_steps: dict[Any, tuple[Form, Shape]] = {}  # by pool and the length of `envs`
+        self._lanes = [x.lanes for x in pools]
         self._known_update: Any = None
 
     @property
@@ -114,22 +113,32 @@ class ReplayMemory:
         return self.size
 
     def add(
-        self, items: PyTree, *, priority: Any = None, mask: Any = None, pool: str | None = None
+        self,
+        items: PyTree,
+        *,
+        priority: Any = None,
+        mask: Any = None,
+        pool: str | None = None,
+        envs: Any = None,
     ) -> None:
         """As `Buffer.add`. With one environment, a step may also come without that axis.
 
         The input is checked and copied now, and goes to the device with a later call.
         """
-        with self._turn():
-            known = priority is None and mask is None and self._known_steps.get(pool)
-            if known and (step := known[0].step(items, known[1])):
+        with self._owner.turn():
+            numbers = b"" if envs is None else self._env_numbers(envs, pool)
+            known = (
+                priority is None and mask is None and self._known_steps.get((pool, len(numbers)))
+            )
+            if known and (step := known[0].step(items, known[1], numbers)):
                 return self._enqueue(step)
-            change, axes = rows.check_add(self._owner.like, items, priority, mask, pool)
+            change, axes = rows.check_add(self._owner.like, items, priority, mask, pool, envs)
             if 0 in axes:
                 return None
-            form = self._owner.programs.forms[change.pool or 0][priority is not None]
+            width = None if envs is None else axes[-1]
+            form = self._owner.programs.form(change.pool, priority is not None, width)
             if (add := form.add(change, axes)).time == 1 and priority is None:
-                self._known_steps[pool] = form, form.axes_of(items)
+                self._known_steps[pool, len(numbers)] = form, form.axes_of(items)
             return self._enqueue(add)
 
     def sample(
@@ -150,7 +159,7 @@ class ReplayMemory:
         options, values = draws.request(
             self._longest_n_step, batch_size, beta, normalize, gamma, n_step, transform
         )
-        with self._turn():
+        with self._owner.turn():
             return self._draw(draws.draw_for(*options, None), values)[0]
 
     def update_priorities(self, index: Index, priorities: Any, *, mask: Any = None) -> None:
@@ -158,11 +167,15 @@ class ReplayMemory:
 
         If their computation fails, they are ignored, and the next call that reads raises its error.
         """
-        with self._turn():
+        with self._owner.turn():
             arrays = self._checked_update(index, priorities, mask)
             if self._has_priorities:
                 # The user may go on to donate these.
-                copies = _copied([x if isinstance(x, Array) else None for x in arrays])
+                on_device = [x if isinstance(x, Array) else None for x in arrays]
+                try:
+                    copies = _copied(on_device)
+                except ValueError:  # They lie on different devices.
+                    copies = list(map(_copied, on_device))
                 own = (x if y is None else y for x, y in zip(arrays, copies, strict=True))
                 self._enqueue(Update(tuple(own), reports_failure=True))
 
@@ -215,7 +228,7 @@ class ReplayMemory:
             )
             learn = draws.learning(step, at_once, is_small=size < _SMALL_LEARNER)
         logged = []
-        with self._turn():
+        with self._owner.turn():
             for _ in range(1 if at_once else updates):
                 batch, index = self._draw(draw, values)
                 state, (priorities, aux) = learn(state, batch)
@@ -238,11 +251,11 @@ class ReplayMemory:
             self._keys.drawn += 1
             return index
 
-        return self._read(epoch)
+        return self._owner.read(epoch)
 
     def snapshot(self) -> Buffer:
         """A pure copy on the device, which later calls do not disturb."""
-        with self._turn():
+        with self._owner.turn():
             return self._owner.run(lambda: self._store.snapshot(self._owner))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -254,7 +267,7 @@ class ReplayMemory:
         def save() -> None:
             self._store.save(self._owner, path, {"keys_drawn": self._keys.drawn})
 
-        with self._turn(even_in_a_trace=True):  # which is where a handler may find itself
+        with self._owner.turn(even_in_a_trace=True):  # which is where a handler may find itself
             self._owner.run(save, reports_failures=False)
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -266,9 +279,9 @@ class ReplayMemory:
         def load() -> None:
             notes = self._store.load(self._owner, path)
             self._keys.drawn = notes.get("keys_drawn", self._keys.drawn)
-            self._owner.loads += 1
+            self._owner.refills = [n + 1 for n in self._owner.refills]
 
-        with self._turn():
+        with self._owner.turn():
             self._owner.run(load, reports_failures=False)
 
     @property
@@ -280,8 +293,9 @@ class ReplayMemory:
     def with_pool(self, name: str, buffer: Buffer) -> None:
         """Replace a mixture's pool by a copy of a pure `buffer`."""
         self._mixture("with_pool").with_pool(name, buffer)
-        with self._turn():
+        with self._owner.turn():
             self._owner.run(lambda: self._store.replace_pool(self._owner, name, buffer))
+            self._owner.refills[rows.position(self._owner.like, name)] += 1
 
     def __getattr__(self, name: str) -> Any:
         """The other operations are the buffer's own."""
@@ -290,7 +304,7 @@ class ReplayMemory:
         member = getattr(type(self._owner.like), name)
         if not isinstance(member, property):
             return functools.update_wrapper(functools.partial(self._forward, name), member)
-        value = self._read(lambda buffer: getattr(buffer, name))
+        value = self._owner.read(lambda buffer: getattr(buffer, name))
         return jax.device_get(value).item() if isinstance(value, Array) else value
 
     def __dir__(self) -> list[str]:
@@ -305,30 +319,17 @@ class ReplayMemory:
     def _operations(self) -> list[str]:
         return [x for x in dir(type(self._owner.like)) if x[0] != "_"]
 
-    def _turn(self, even_in_a_trace: bool = False) -> Any:
-        """The lock that makes calls take turns, once this call is known to be allowed."""
-        if os.getpid() != self._process:
-            raise RuntimeError(
-                "this ReplayMemory belongs to the process that made it, and this is a forked "
-                "child, whose adds would be lost. Send the steps to the parent, and add them there."
-            )
-        if is_tracing() and not even_in_a_trace:
-            raise TypeError(
-                "a ReplayMemory is mutable, so it cannot be used inside jit, vmap or scan. Give "
-                "your learner to memory.train, or pass it the batch; for a fully jitted loop, use "
-                "a buffer."
-            )
-        return self._lock
+    def _env_numbers(self, envs: Any, pool: str | None) -> bytes:
+        """The checked `envs` as bytes, which are never empty."""
+        lanes = self._lanes[rows.position(self._owner.like, pool)]
+        if type(envs) is list and len(envs) == 1 and type(envs[0]) is int and 0 <= envs[0] < lanes:
+            return struct.pack("=i", envs[0])  # the usual case, several times as quick
+        return arguments.env_numbers(fetched(envs), lanes).tobytes() or b"-"
 
     def _enqueue(self, call: Add | Update) -> None:
         self._owner.pending.append(call)
         if self._owner.pending.fullness >= 1:
             self._owner.run(lambda: None, reports_failures=False)
-
-    def _read(self, read: Callable[[Buffer], Any]) -> Any:
-        owner = self._owner
-        with self._turn():
-            return owner.run(lambda: owner.finished(read(owner.buffer)))
 
     def _forward(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the buffer, and keep the new buffer if it gives one."""
@@ -346,7 +347,7 @@ class ReplayMemory:
                 return change
             return result
 
-        return self._read(call)
+        return self._owner.read(call)
 
     def _checked_update(self, index: Index, priorities: Any, mask: Any) -> tuple[Any, ...]:
         """The arrays of an `Update`. Those on the host are copies."""
@@ -380,13 +381,18 @@ class ReplayMemory:
         return self._owner.like
 
 
+def owner_of(memory: ReplayMemory) -> Owner:
+    """For the other layers, which move rows in and out and follow the memory's state."""
+    return memory._owner
+
+
 def _reader(like: Buffer, draw: Draw, size: int) -> Callable[..., Any]:
     """`draw` as a function of a buffer's leaves and a header, which donates nothing.
 
     It is compiled at once, outside the shield, so that a transform can be interrupted.
     """
     leaves, structure = jax.tree.flatten(like)
-    read = jax.jit(lambda leaves, header: draw(structure.unflatten(leaves), header))
+    read = jax.jit(lambda leaves, header: draw(jax.tree.unflatten(structure, leaves), header))
     with jax.disable_jit(False), jax.transfer_guard("allow"):
         lowered = read.lower(leaves, np.zeros(draw.WORDS, np.uint32))
     # What a transform computes may be worth several threads, however small the batch.

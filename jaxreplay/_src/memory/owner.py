@@ -5,6 +5,8 @@ shield and first applies what waited. Only programs of our own donate the buffer
 that are known to be sound. So neither the user's code nor a signal can lose it.
 """
 
+import os
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,6 +23,7 @@ from jaxreplay._src.memory.host_table import Columns, with_tickets
 from jaxreplay._src.memory.pending import GROUPS_IN_A_SCAN, Group, Pending
 from jaxreplay._src.memory.programs import WORTH_SPLITTING, Leaves, programs_for
 from jaxreplay._src.memory.shield import Shield
+from jaxreplay._src.xla.compat import is_tracing
 
 T = TypeVar("T")
 
@@ -31,7 +34,10 @@ class Owner:
     def __init__(self, buffer: Buffer, columns: Columns | None) -> None:
         self.like: Buffer = jax.tree.map(_abstract, buffer)
         self.pending = Pending()
-        self.loads = 0  # lets a recorder see that its episodes have gone
+        # For each pool, how often a load or a transfer has taken a recorder's episodes away.
+        self.refills = [0] * len(rows.tables(buffer))
+        self._lock = threading.RLock()  # A signal handler may call in while its thread holds it.
+        self._process = os.getpid()
         (some_leaf, *_), structure = jax.tree.flatten(buffer)
         self.programs = programs_for(structure, tuple(rows.settings(buffer)), columns is not None)
         self._shield = Shield(device := some_leaf.addressable_shards[0].device)
@@ -42,6 +48,26 @@ class Owner:
     @property
     def added(self) -> int:
         return min(self._added_elsewhere + self.pending.rows_so_far, 2**31 - 1)
+
+    def turn(self, even_in_a_trace: bool = False) -> Any:
+        """The lock that makes calls take turns, once this call is known to be allowed."""
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                "this ReplayMemory belongs to the process that made it, and this is a forked "
+                "child, whose adds would be lost. Send the steps to the parent, and add them there."
+            )
+        if is_tracing() and not even_in_a_trace:
+            raise TypeError(
+                "a ReplayMemory is mutable, so it cannot be used inside jit, vmap or scan. Give "
+                "your learner to memory.train, or pass it the batch; for a fully jitted loop, use "
+                "a buffer."
+            )
+        return self._lock
+
+    def read(self, read: Callable[[Buffer], T]) -> T:
+        """`read(buffer)`, as a whole call."""
+        with self.turn():
+            return self.run(lambda: self.finished(read(self.buffer)))
 
     def run(self, task: Callable[[], T], *, reports_failures: bool = True) -> T:
         """`task()`, once the pending calls are applied."""
@@ -75,9 +101,9 @@ class Owner:
 
     def hold(self, buffer: Buffer, columns: Columns | None) -> None:
         """Swap in a buffer of the same structure."""
-        self._added_elsewhere = int(buffer.added) - self.pending.rows_applied
         self.leaves: Leaves = jax.tree.leaves(buffer)
         self.columns = columns
+        self.count_added()
 
     def finished(self, result: T) -> T:
         """The `result` of a read, once it is safe to write again."""
@@ -88,9 +114,13 @@ class Owner:
     def write(self, change: Change) -> None:
         sources: list[np.ndarray] = []
         change = jax.block_until_ready(with_tickets(change, sources) if self.columns else change)
-        self.leaves, writes = self.programs.write(self.leaves, jax.tree.map(self._usable, change))
+        self.leaves, writes = self.programs.write(self.leaves, jax.tree.map(self.usable, change))
         if self.columns:
             self.columns.write(writes, sources)
+
+    def count_added(self) -> None:
+        """Take `added` from the buffer, after a write that was no pending add has changed it."""
+        self._added_elsewhere = int(self.buffer.added) - self.pending.rows_applied
 
     def _groups(self, reports_failures: bool) -> list[Group]:
         groups = self.pending.groups()
@@ -126,7 +156,7 @@ class Owner:
         words, sent, kept = adds.form.joined(adds.calls) if adds.form else (b"", [], [])
         size += len(words) + sum([x.nbytes for x in sent])
         program = self.programs.small_step if size < WORTH_SPLITTING else self.programs.large_step
-        arrays = update and tuple(map(self._usable, update.calls[0].arrays))
+        arrays = update and tuple(map(self.usable, update.calls[0].arrays))
         self.leaves, writes, result = program(
             self.leaves, adds.form, draw, arrays, np.frombuffer(header + words, np.uint32), sent
         )
@@ -135,7 +165,7 @@ class Owner:
             self.columns.write(writes, kept)
         return result
 
-    def _usable(self, x: Any) -> Any:
+    def usable(self, x: Any) -> Any:
         """An input that does not pull the buffer to another device."""
         is_elsewhere = isinstance(x, Array) and x.committed and not x.devices() <= self._devices
         return jax.device_get(x) if is_elsewhere else x

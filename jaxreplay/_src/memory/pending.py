@@ -22,7 +22,7 @@ class Update(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Consecutive calls that are made as one: a single update, or adds of one `form`."""
+    """Consecutive calls that are made as one: a single update, or adds of one `form` and `envs`."""
 
     calls: list[Any]
     form: Form | None
@@ -61,11 +61,11 @@ class Pending:
     def groups(self) -> list[Group]:
         """The calls stay in the queue until `remove`, so a failure to apply them loses none."""
         groups: list[Group] = []
-        form, room, self.fullness = None, 0, 0.0
+        form, envs, room, self.fullness = None, b"", 0, 0.0
         for call, _ in self._queue.copy():
             if isinstance(call, Add):
-                if call.form is not form or call.time > room:
-                    form, room = call.form, call.form.usual_time
+                if call.form is not form or call.time > room or call.envs != envs:
+                    form, envs, room = call.form, call.envs, call.form.usual_time
                     groups.append(Group([], form))
                 groups[-1].calls.append(call)
                 room -= call.time

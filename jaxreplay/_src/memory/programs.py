@@ -25,10 +25,10 @@ class Programs:
 
     def __init__(self, structure: Any, pools: tuple[Settings, ...], on_host: bool) -> None:
         self.structure = structure
-        self.forms = [  # by pool, and then by whether there are priorities
-            [Form(i, pool, has_priority, on_host) for has_priority in (False, True)]
-            for i, pool in enumerate(pools)
-        ]
+        # Programs are compiled for a form, so equal arguments must give the same object.
+        self.form = functools.cache(
+            lambda i, has_priority, envs: Form(i, pools[i], has_priority, envs, on_host)
+        )
         jit, unsplit = functools.partial(jax.jit, donate_argnums=0), one_thread_options()
         self.small_step = jit(self._step, static_argnums=(1, 2), compiler_options=unsplit)
         self.large_step = jit(self._step, static_argnums=(1, 2))

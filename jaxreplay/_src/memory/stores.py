@@ -16,9 +16,9 @@ import psutil
 from jaxreplay._src.buffers import rows as engine
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.rows import Table, placement
+from jaxreplay._src.checkpoints.checkpoint import Notes, Outside, PathLike, load_split, save_split
 from jaxreplay._src.constructors import item_buffer, sequence_buffer, transition_buffer
 from jaxreplay._src.inputs.spec import Leaf
-from jaxreplay._src.io.checkpoint import Notes, Outside, PathLike, load_split, save_split
 from jaxreplay._src.memory.folder import Folder
 from jaxreplay._src.memory.host_table import Columns, HostTable
 from jaxreplay._src.memory.owner import Owner
@@ -100,7 +100,8 @@ class HostStore(Store):
         else:
             with _beside(filled := _checked(make())):
                 buffer, columns = self._move_in(filled, 0)
-        return Owner(_pinned(_bound(buffer, columns)), columns)
+        with _beside(buffer):
+            return Owner(_pinned(_bound(buffer, columns)), columns)
 
     def _empty(self, make: Callable[[], Buffer]) -> Buffer | None:
         """What `make` gives, without allocating its large leaves, if that is new and empty."""
@@ -229,7 +230,7 @@ def _tables_freed_if_empty(owner: Owner) -> Iterator[None]:
 
 def _with_host_tables(buffer: Buffer, first_pool: int) -> Buffer:
     """The same bookkeeping, over blank host tables."""
-    if engine.settings(buffer)[0].is_sharded:
+    if engine.settings(buffer)[0].axis_name is not None:
         raise ValueError(
             "a sharded buffer lives on its devices, so it needs store='device'. To hold more than "
             "they can, leave out jaxreplay.sharded."

@@ -1,114 +1,146 @@
-"""The interfaces of a sampler: the options that users pass, and the state that they make."""
+"""The interface of a sampler: `Sampler` holds a user's options, and `Selector` the state."""
 
-from typing import Any, NamedTuple, Self
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxreplay._src.inputs.arguments import warn
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.noise import Noise
+from jaxreplay._src.xla.arrays import iota
 
-NOT_GIVEN = -1.0
-
-
-class Offered(NamedTuple):
-    """The priorities of one write."""
-
-    given: Array  # float32[inputs]: magnitudes, or NOT_GIVEN
-    default: Array  # float32[]
-
-    @property
-    def priorities(self) -> Array:
-        return jnp.where(self.given == NOT_GIVEN, self.default, self.given)
+if TYPE_CHECKING:
+    from jaxreplay._src.sampling.prioritized import Offered, Prioritized
 
 
 class Selector(struct.PyTreeNode):
-    """A sampler's state. It hears which slots open and close, and draws among the open ones.
+    """A sampler's state. It is told which slots open and close, and draws among the open ones.
 
-    Slots that it is given are open or NOWHERE; results for NOWHERE, and draws from an empty
-    population, may be anything. A slot's *ratio* is its probability times the population's size.
-    The defaults are those of a sampler that treats all examples alike.
+    A slot's *ratio* is its probability times the number of open slots, so it is 1 under uniform
+    draws. Arguments named `slots` are int32[n], and each is open or NOWHERE. Results for NOWHERE,
+    and draws when there is nothing to draw, may be anything.
     """
 
+    # What every selector defines
+
     @property
-    def sampler(self) -> "Sampler":
-        """The options that would make this selector."""
+    def settings(self) -> dict[str, Any]:
+        """For a checkpoint: the sampler's name under "sampler", and its static options, as JSON."""
         raise NotImplementedError
 
-    def admit(self, priority: Any, wanted: Array, size: Array, axis: Any) -> tuple[Self, Any]:
-        """Check the priorities of a write's `wanted` inputs. The result goes on to `follow`.
-
-        `size` is the population's before the write. The default is shared along the mesh `axis`.
-        """
-        return self, None
-
-    def follow(self, changes: Changes, offered: Any) -> Self:
-        """Close and open slots."""
+    def apply_changes(self, changes: Changes, offered: "Offered | None") -> Self:
+        """Close and open slots. The cost must not grow with the capacity."""
         raise NotImplementedError
-
-    def update(self, slots: Array, priorities: Array, lost: Array) -> Self:
-        """Set priorities, and count `lost` more as rejected."""
-        return self
-
-    def with_alpha(self, alpha: Array) -> Self:
-        return self
-
-    def clear(self, where: Array) -> Self:
-        return self
 
     def draw(self, noise: Noise, population: Population, used: Array | None) -> tuple[Array, Array]:
-        """`noise.size` slots, and their ratios or one for all. Only the first `used` count."""
+        """`noise.size` slots, and their ratios or a scalar for all.
+
+        If `used` is given, only the first `used` draws count, and the caller shuffles them.
+        """
         raise NotImplementedError
 
-    def supply(self, population: Population, batch_size: int) -> Array:
-        """How much of a batch `draw` can fill."""
-        return (population.size > 0).astype(jnp.int32) * batch_size
-
     def ratio(self, slots: Array, population: Population) -> Array:
-        return jnp.ones(slots.shape, jnp.float32)
-
-    def ratios(self, is_open: Array, population: Population) -> Array:
-        """Those of all open slots, in any order, among zeros."""
-        return is_open.astype(jnp.float32)
-
-    def least_ratio(self, population: Population) -> Array:
-        return jnp.ones((), jnp.float32)
-
-    def priorities(self, slots: Array) -> Array:
-        return jnp.ones(slots.shape, jnp.float32)
+        raise NotImplementedError
 
     def top(self, k: int, population: Population) -> Array:
         """The `k` slots of highest priority, in order."""
         raise NotImplementedError
 
-    @property
-    def rejected(self) -> Array | int:
-        return 0
+    def restore(self, state: dict[str, Array], population: Population) -> Self:
+        """A selector with these settings and the exported `state`. It reads no array of `self`."""
+        raise NotImplementedError
 
-    def export(self, is_open: Array) -> dict[str, Array]:
+    # What a selector may override
+
+    def export(self, population: Population) -> dict[str, Array]:
         """The logical content, by slot, from which `restore` can rebuild the rest."""
         return {}
 
-    def restore(self, state: dict[str, Array], is_open: Array, population: Population) -> Self:
-        """A selector with these settings and the exported `state`. Reads no array of `self`."""
-        raise NotImplementedError
+    def supply(self, population: Population, batch_size: int) -> Array:
+        """int32[]: how many rows of a batch `draw` can fill."""
+        return (population.size > 0).astype(jnp.int32) * batch_size
+
+    def all_ratios(self, population: Population) -> Array:
+        """float32[slots]: the open slots' ratios, padded with zeros. Their order is free."""
+        slots = iota(population.num_slots)
+        return jnp.where(population.is_open(slots), self.ratio(slots, population), 0)
+
+    def least_ratio(self, population: Population) -> Array:
+        """The least ratio that a draw can have."""
+        ratios = self.all_ratios(population)
+        return jnp.where(ratios > 0, ratios, jnp.inf).min()
+
+    @property
+    def options(self) -> Mapping[str, Callable[[Any], Any]]:
+        """The options that can change later, each with the function that checks a new value."""
+        return {}
+
+    def with_options(self, options: Mapping[str, Any], population: Population) -> Self:
+        """Take the checked values of those `options` that this selector has."""
+        return self.replace(**{name: options[name] for name in self.options if name in options})
+
+    def clear(self, where: Array) -> Self:
+        """Close every slot if the scalar `where` is true."""
+        return self
+
+    @property
+    def prioritized(self) -> "Prioritized | None":
+        """The part of this selector that keeps priorities."""
+        return None
+
+    def with_prioritized(self, part: "Prioritized") -> "Selector":
+        return part
 
 
 class Sampler:
-    """The options of a sampler: the base of `Uniform`, `Proportional` and `RankBased`.
+    """The options of a sampler: the base of `Uniform`, `Proportional` and the others.
 
-    It is for annotations, not for subclassing.
+    It is for annotations, not for subclassing. For a rule of your own, see `Custom`.
 
     Example:
         >>> isinstance(jaxreplay.Uniform(), jaxreplay.Sampler)
         True
     """
 
-    def _selector(self, num_slots: int, population: Population, delayed: int) -> Selector:
+    def _selector(self, population: Population, delayed_rows: int) -> Selector:
         """Check the options, and make the state for an empty buffer.
 
-        `delayed` is the number of rows, if slots open some time after a write, and otherwise 0.
-        The checks are not in `__post_init__`, which transformations call with anything.
+        `delayed_rows` is the number of rows if slots open some time after a write, and otherwise 0.
+        The checks are not in `__post_init__`, which transformations call with placeholders.
         """
         raise NotImplementedError
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any]) -> "Sampler":
+        """A sampler whose selector has these `settings`. It removes the entries that it uses."""
+        names = (x.name for x in dataclasses.fields(cls))  # type: ignore[arg-type]
+        return cls(**{name: settings.pop(name) for name in names if name in settings})
+
+
+def _ours() -> dict[str, type[Sampler]]:
+    return {x.__name__: x for x in Sampler.__subclasses__() if x.__module__.startswith("jaxreplay")}
+
+
+def sampler_from_settings(settings: dict[str, Any]) -> Sampler:
+    """The sampler that a checkpoint describes. Its entries are removed from `settings`."""
+    return _ours()[settings.pop("sampler")]._from_settings(settings)
+
+
+def check_sampler(sampler: Any) -> None:
+    ours = tuple(_ours().values())
+    if not isinstance(sampler, Sampler):
+        raise TypeError(
+            f"sampler must be jaxreplay.Uniform(), Proportional(), RankBased() or another of our "
+            f"samplers, with the parentheses, got {sampler!r}."
+        )
+    if type(sampler) in ours:
+        return
+    unsupported = f"subclasses of samplers are not supported, and {type(sampler).__name__} is one."
+    repair = "Write your rule as a jaxreplay.Custom."
+    if not isinstance(sampler, ours):
+        raise NotImplementedError(f"{unsupported} {repair}")
+    warn(f"{unsupported} Its own methods may be ignored, and `load` gives its parent. {repair}")

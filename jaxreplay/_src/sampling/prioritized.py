@@ -1,141 +1,193 @@
-"""What all prioritized samplers share: the default priority, rejections and waiting priorities."""
+"""What all prioritized samplers share: the default priority, rejections and waiting priorities.
 
-from typing import Any, Self
+A priority that may be absent travels as a uint32 *code*. Codes are ordered by the magnitude and
+then by the sign, and 0 stands for none. So the maximum of some codes is the priority that wins.
+"""
+
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
-from flax import struct
+import numpy as np
 from jax import Array, lax
 
-from jaxreplay._src.sampling.base import NOT_GIVEN, Offered, Sampler, Selector
+from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.records import PyTree
+from jaxreplay._src.sampling.base import Selector
 from jaxreplay._src.slots import Changes, Delay, Population
-from jaxreplay._src.structures.noise import Noise
-from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, saturating_add, take
+from jaxreplay._src.structures.summaries import tally
+from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, take
 from jaxreplay._src.xla.assertions import expect
-from jaxreplay._src.xla.fusion import in_one_kernel
+
+NOT_GIVEN = np.uint32(0)
 
 
-class Ranking(struct.PyTreeNode):
-    """Keeps clean priorities for the open slots, and draws by them.
-
-    It also has `Selector`'s `sampler`, `draw`, `ratio`, `ratios`, `least_ratio`, `priorities`,
-    `top`, `with_alpha`, `clear`, `export` and `restore`, with the same meanings.
-    """
-
-    def follow(self, changes: Changes, priorities: Array | None) -> Self:
-        """Close slots, and open others with these priorities."""
-        raise NotImplementedError
-
-    def update(self, slots: Array, priorities: Array) -> Self:
-        """Of several priorities for one slot, the largest wins."""
-        raise NotImplementedError
-
-    def largest_stored(self) -> Array | None:
-        """The largest priority held, if new examples get that rather than the largest seen."""
-        return None
+def encode(priorities: Array) -> Array:
+    """The codes of finite float32 priorities."""
+    return lax.bitcast_convert_type(priorities, jnp.uint32) << 1 | jnp.uint32(priorities >= 0)
 
 
-def _largest_in_each(pending: Array, delay: Delay) -> Array:
-    """For each slot that a write may have opened, the largest priority that its rows were given."""
-    values, depth, span = take(pending, delay.recent), delay.depth, delay.span
-    starts = iota((len(values) - span) // delay.stride + 1) * delay.stride
-    if starts.size * span <= 4 * len(values):
-        rows = starts[:, None] + iota(span)[None]
-        own = True if depth is None else take(depth, rows) >= iota(span)[None, :, None]
-        return jnp.where(own, take(values, rows), NOT_GIVEN).max(1)
-    # Many windows overlap. Doubling their width keeps the work in proportion to the rows.
-    width = 1
-    while width < span:
-        shift = min(width, span - width)
-        own = True if depth is None else depth[shift : len(values)] >= shift
-        values = jnp.maximum(values[:-shift], jnp.where(own, values[shift:], NOT_GIVEN))
-        width += shift
-    return take(values, starts)
+def decode(codes: Array) -> Array:
+    """The priorities of `codes`, and 0 where there is none."""
+    is_negative = (codes & 1 == 0) & (codes != NOT_GIVEN)
+    return lax.bitcast_convert_type(codes >> 1 | jnp.uint32(is_negative) << 31, jnp.float32)
+
+
+class Offered(NamedTuple):
+    """The priorities of one write."""
+
+    given: Array  # uint32[inputs]: codes
+    default: Array  # float32[]
+
+    @property
+    def priorities(self) -> Array:
+        return jnp.where(self.given == NOT_GIVEN, self.default, decode(self.given))
 
 
 class Prioritized(Selector):
-    ranking: Any  # a Ranking
-    seen: Array  # float32[]: the largest priority accepted since the last clear, at least 1
+    """A selector with a priority for each open slot. Subclasses get only finite priorities."""
+
+    seen: Array  # float32[]: the largest magnitude accepted since the last clear, at least 1
     num_rejected: Array  # int32[], saturating
-    pending: Array | None  # float32[rows]: what each row was added with, or NOT_GIVEN
+    pending: Array | None  # uint32[rows]: the code that each row was added with
 
-    @classmethod
-    def over(cls, ranking: Ranking, delayed: int) -> Self:
-        pending = jnp.full(delayed, NOT_GIVEN, jnp.float32) if delayed else None
-        return cls(ranking, jnp.ones((), jnp.float32), jnp.zeros((), jnp.int32), pending)
+    KEEPS_SIGN: ClassVar[bool] = False
 
-    def _accept(self, priorities: Array, wanted: Array, lost: Any = 0) -> tuple[Self, Array]:
-        """The magnitudes of the `wanted` priorities that are finite, and NOT_GIVEN elsewhere."""
-        finite = jnp.isfinite(priorities)
-        expect(finite | ~wanted, "jaxreplay was given a NaN or infinite priority")
-        accepted = jnp.where(finite & wanted, jnp.abs(lax.stop_gradient(priorities)), NOT_GIVEN)
-        seen, num_rejected = in_one_kernel(
-            jnp.maximum(self.seen, accepted.max(initial=NOT_GIVEN)),
-            saturating_add(self.num_rejected, count(wanted & ~finite) + lost),
-        )
-        return self.replace(seen=seen, num_rejected=num_rejected), accepted
-
-    def admit(self, priority: Any, wanted: Array, size: Array, axis: Any) -> tuple[Self, Offered]:
-        new, given = self, jnp.full(wanted.shape, NOT_GIVEN, jnp.float32)
-        if priority is not None:
-            new, given = self._accept(jnp.broadcast_to(priority, wanted.shape), wanted)
-        stored = self.ranking.largest_stored()
-        if stored is None:
-            default = new.seen if axis is None else lax.pmax(new.seen, axis)
-        else:
-            both = jnp.stack([jnp.where(size > 0, stored, NOT_GIVEN), given.max()])
-            stored, newest = both if axis is None else lax.pmax(both, axis)
-            default = jnp.maximum(jnp.where(stored == NOT_GIVEN, 1, stored), newest)
-        return new, Offered(given.ravel(), default)
-
-    def follow(self, changes: Changes, offered: Offered | None) -> Self:
-        pending = self.pending
-        if offered is not None and pending is not None and changes.delay is not None:
-            pending = put(pending, changes.delay.written, offered.given)
-            offered = offered._replace(given=_largest_in_each(pending, changes.delay).ravel())
-        ranking = self.ranking.follow(changes, None if offered is None else offered.priorities)
-        return self.replace(ranking=ranking, pending=pending)
-
-    def update(self, slots: Array, priorities: Array, lost: Array) -> Self:
-        new, accepted = self._accept(priorities, slots != NOWHERE, lost)
-        slots = only(accepted != NOT_GIVEN, slots)
-        return new.replace(ranking=self.ranking.update(slots, jnp.abs(accepted)))
-
-    def with_alpha(self, alpha: Array) -> Self:
-        return self.replace(ranking=self.ranking.with_alpha(alpha))
-
-    def clear(self, where: Array) -> Self:
-        return self.replace(ranking=self.ranking.clear(where), seen=jnp.where(where, 1, self.seen))
-
-    @property
-    def sampler(self) -> Sampler:
-        return self.ranking.sampler
-
-    def draw(self, noise: Noise, population: Population, used: Array | None) -> tuple[Array, Array]:
-        return self.ranking.draw(noise, population, used)
-
-    def ratio(self, slots: Array, population: Population) -> Array:
-        return self.ranking.ratio(slots, population)
-
-    def ratios(self, is_open: Array, population: Population) -> Array:
-        return self.ranking.ratios(is_open, population)
-
-    def least_ratio(self, population: Population) -> Array:
-        return self.ranking.least_ratio(population)
+    # What a subclass defines, beside `settings`, `draw` and `ratio`
 
     def priorities(self, slots: Array) -> Array:
-        return self.ranking.priorities(slots)
+        raise NotImplementedError
 
-    def top(self, k: int, population: Population) -> Array:
-        return self.ranking.top(k, population)
+    def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
+        """`priorities` are those of `changes.opened`."""
+        raise NotImplementedError
+
+    def _update(self, slots: Array, priorities: Array) -> Self:
+        """A slot may come several times."""
+        raise NotImplementedError
+
+    # What a subclass may override
+
+    def assign(self, slots: Array, priorities: Array, states: PyTree) -> Self:
+        """Treat distinct `slots` as if they had just opened with these priorities or states."""
+        return self.update(slots, priorities, 0)
+
+    def first_priorities(self, priorities: Array, states: PyTree) -> Array:
+        """What `priorities` would report of new examples with these priorities or states."""
+        return priorities
 
     @property
-    def rejected(self) -> Array:
-        return self.num_rejected
+    def state_spec(self) -> Spec | None:
+        """Describes the user's own state of one example, if the selector keeps such."""
+        return None
 
-    def export(self, is_open: Array) -> dict[str, Array]:
-        state = self.ranking.export(is_open) | {"seen": self.seen, "rejected": self.rejected}
-        return state if self.pending is None else state | {"pending": self.pending}
+    def states(self, slots: Array) -> PyTree:
+        return None
 
-    def restore(self, state: dict[str, Array], is_open: Array, population: Population) -> Self:
-        ranking = self.ranking.restore(state, is_open)
-        return type(self)(ranking, state["seen"], state["rejected"], state.get("pending"))
+    @property
+    def ignores_grouping(self) -> bool:
+        """Whether one long add without priorities leaves the very state that its parts would."""
+        return True
+
+    def _largest_stored(self) -> Array | None:
+        """The largest priority held, if new examples get that rather than the largest seen."""
+        return None
+
+    # What they share
+
+    @staticmethod
+    def _initial(delayed_rows: int) -> tuple[Array, Array, Array | None]:
+        """The first three fields of an empty selector."""
+        pending = jnp.zeros(delayed_rows, jnp.uint32) if delayed_rows else None
+        return jnp.ones((), jnp.float32), jnp.zeros((), jnp.int32), pending
+
+    @property
+    def prioritized(self) -> Self:
+        return self
+
+    def _accept(self, priorities: Array, wanted: Array, lost: Any) -> tuple[Self, Array, Array]:
+        """Which of the `wanted` priorities are finite, and their values among zeros."""
+        finite = jnp.isfinite(priorities)
+        expect(finite | ~wanted, "jaxreplay was given a NaN or infinite priority")
+        values = jnp.where(finite & wanted, lax.stop_gradient(priorities), 0)
+        rejected = count(wanted & ~finite) + lost
+        seen, num_rejected = tally(self.seen, jnp.abs(values), self.num_rejected, rejected)
+        new = self.replace(seen=seen, num_rejected=num_rejected)
+        return new, finite & wanted, values if self.KEEPS_SIGN else jnp.abs(values)
+
+    def admit(
+        self, priority: Array | None, wanted: Array, size: Array, axis_name: str | None
+    ) -> tuple[Self, Offered]:
+        """Check the priorities of a write's `wanted` inputs, and work out the default.
+
+        `size` is the number of open slots before the write. Shards along `axis_name` share the
+        default.
+        """
+        new, given = self, jnp.zeros(wanted.shape, jnp.uint32)
+        if priority is not None:
+            new, accepted, values = self._accept(
+                jnp.broadcast_to(priority, wanted.shape), wanted, 0
+            )
+            given = jnp.where(accepted, encode(values), NOT_GIVEN)
+        if (stored := self._largest_stored()) is None:
+            default = new.seen if axis_name is None else lax.pmax(new.seen, axis_name)
+        else:
+            both = jnp.stack([jnp.where(size > 0, stored, -1), decode(given.max())])
+            stored, newest = both if axis_name is None else lax.pmax(both, axis_name)
+            default = jnp.maximum(jnp.where(stored < 0, 1, stored), newest)
+        return new, Offered(given.ravel(), default)
+
+    def apply_changes(self, changes: Changes, offered: Offered | None) -> Self:
+        new = self
+        if offered is not None and self.pending is not None and changes.delay is not None:
+            new = self.replace(
+                pending=(x := put(self.pending, changes.delay.written, offered.given))
+            )
+            offered = offered._replace(given=_of_each_slot(x, changes.delay).ravel())
+        return new._close_and_open(changes, None if offered is None else offered.priorities)
+
+    def update(self, slots: Array, priorities: Array, lost: Array | int) -> Self:
+        """Set the priorities that are finite. Count the others, and `lost` more, as rejected."""
+        new, accepted, values = self._accept(priorities, slots != NOWHERE, lost)
+        return new._update(only(accepted, slots), values)
+
+    def clear(self, where: Array) -> Self:
+        return self.replace(seen=jnp.where(where, 1, self.seen))
+
+    @property
+    def _absent_in_files(self) -> float:
+        return np.inf if self.KEEPS_SIGN else -1.0
+
+    def export(self, population: Population) -> dict[str, Array]:
+        state = {"seen": self.seen, "rejected": self.num_rejected}
+        if (codes := self.pending) is not None:
+            state["pending"] = jnp.where(codes == NOT_GIVEN, self._absent_in_files, decode(codes))
+        return state
+
+    def restore(self, state: dict[str, Array], population: Population) -> Self:
+        if (pending := state.get("pending")) is not None:
+            pending = jnp.where(pending == self._absent_in_files, NOT_GIVEN, encode(pending))
+        return self.replace(seen=state["seen"], num_rejected=state["rejected"], pending=pending)
+
+
+def _of_each_slot(pending: Array, delay: Delay) -> Array:
+    """For each slot that a write may have opened, the code that it takes from its rows."""
+    codes, depth, span = take(pending, delay.recent), delay.depth, delay.span
+    starts = iota((len(codes) - span) // delay.stride + 1) * delay.stride
+    if delay.priority_from == "first":
+        return take(codes, starts)
+
+    def joined(earlier: Array, later: Array, is_own: Any) -> Array:
+        later = later if delay.priority_from == "last" else jnp.maximum(earlier, later)
+        return jnp.where(is_own, later, earlier)
+
+    if delay.priority_from == "max" and starts.size * span <= 4 * len(codes):
+        rows = starts[:, None] + iota(span)[None]
+        is_own = True if depth is None else take(depth, rows) >= iota(span)[None, :, None]
+        return jnp.where(is_own, take(codes, rows), NOT_GIVEN).max(1)
+    # Many windows may overlap. Doubling their width keeps the work in proportion to the rows.
+    width = 1
+    while width < span:
+        shift = min(width, span - width)
+        is_own = True if depth is None else depth[shift : len(codes)] >= shift
+        codes, width = joined(codes[:-shift], codes[shift:], is_own), width + shift
+    return take(codes, starts)

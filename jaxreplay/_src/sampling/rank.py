@@ -1,6 +1,7 @@
 """Rank-based prioritization."""
 
-from typing import Self
+import functools
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import struct
@@ -8,11 +9,11 @@ from jax import Array, lax
 
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.sampling.base import Sampler, Selector
-from jaxreplay._src.sampling.power_law import PowerLaw
-from jaxreplay._src.sampling.prioritized import Prioritized, Ranking
+from jaxreplay._src.sampling.prioritized import Prioritized
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures import wide
 from jaxreplay._src.structures.noise import Noise, point_in
+from jaxreplay._src.structures.power_law import PowerLaw
 from jaxreplay._src.structures.rank_index import RankIndex
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, zero_unless
 
@@ -43,14 +44,12 @@ class RankBased(Sampler):
     alpha: float | Array = 0.7
     segments: int | None = struct.field(pytree_node=False, default=None)
 
-    def _selector(self, num_slots: int, population: Population, delayed: int) -> Selector:
-        arguments.real(self.alpha, "alpha")
-        if self.segments is not None:
-            arguments.integer(self.segments, "segments", high=arguments.MAX_BATCH_SIZE)
-        alpha = jnp.array(self.alpha, jnp.float32)
-        segments = None if self.segments is None else int(self.segments)
-        ranks = Ranks(RankIndex.empty(num_slots), jnp.zeros(2, jnp.uint32), alpha, segments)
-        return Prioritized.over(ranks, delayed)
+    def _selector(self, population: Population, delayed_rows: int) -> Selector:
+        alpha, segments = arguments.real(self.alpha, "alpha"), self.segments
+        if segments is not None:
+            segments = arguments.integer(segments, "segments", high=arguments.MAX_BATCH_SIZE)
+        index, births = RankIndex.empty(population.num_slots), jnp.zeros(2, jnp.uint32)
+        return RankSelector(*Prioritized._initial(delayed_rows), index, births, alpha, segments)
 
 
 def _keys(priorities: Array, births: Array) -> Array:
@@ -58,19 +57,23 @@ def _keys(priorities: Array, births: Array) -> Array:
     return jnp.concatenate([lax.bitcast_convert_type(priorities, jnp.uint32)[:, None], births], 1)
 
 
-class Ranks(Ranking):
+class RankSelector(Prioritized):
     """A slot's key is its priority and then its birth: the count of examples opened by then."""
 
     index: RankIndex
-    births: Array  # wide
+    births: Array  # uint32[2]: how many examples have opened, as a 64-bit number
     alpha: Array  # float32[]
     segments: int | None = struct.field(pytree_node=False)
 
     @property
-    def sampler(self) -> Sampler:
-        return RankBased(self.alpha, self.segments)
+    def settings(self) -> dict[str, Any]:
+        return {"sampler": "RankBased", "segments": self.segments}
 
-    def follow(self, changes: Changes, priorities: Array | None) -> Self:
+    @property
+    def ignores_grouping(self) -> bool:
+        return False
+
+    def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
         index, births = self.index, self.births
         if changes.closed is not None:
             index = index.remove(changes.closed)
@@ -81,7 +84,7 @@ class Ranks(Ranking):
             births = wide.plus(births, count(opens))
         return self.replace(index=index, births=births)
 
-    def update(self, slots: Array, priorities: Array) -> Self:
+    def _update(self, slots: Array, priorities: Array) -> Self:
         keys = _keys(priorities, self.index.keys(slots)[:, 1:])
         return self.replace(index=self.index.insert(slots, keys, present=True))
 
@@ -113,8 +116,8 @@ class Ranks(Ranking):
     def ratio(self, slots: Array, population: Population) -> Array:
         return self._ratio(self.index.rank(slots), population)
 
-    def ratios(self, is_open: Array, population: Population) -> Array:
-        ranks = iota(is_open.size)
+    def all_ratios(self, population: Population) -> Array:
+        ranks = iota(population.num_slots)
         return jnp.where(ranks < population.size, self._ratio(ranks, population), 0)
 
     def least_ratio(self, population: Population) -> Array:
@@ -126,17 +129,21 @@ class Ranks(Ranking):
     def top(self, k: int, population: Population) -> Array:
         return self.index.select(iota(k))
 
-    def with_alpha(self, alpha: Array) -> Self:
-        return self.replace(alpha=alpha)
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"alpha": functools.partial(arguments.real, name="alpha")}
 
     def clear(self, where: Array) -> Self:
-        return self.replace(index=self.index.clear(where))
+        return super().clear(where).replace(index=self.index.clear(where))
 
-    def export(self, is_open: Array) -> dict[str, Array]:
-        slots = iota(is_open.size)
+    def export(self, population: Population) -> dict[str, Array]:
+        slots = iota(population.num_slots)
         by_slot = {"priority": self.priorities(slots), "birth": self.index.keys(slots)[:, 1:]}
-        return {"alpha": self.alpha, "births": self.births, **zero_unless(is_open, by_slot)}
+        state = super().export(population) | {"alpha": self.alpha, "births": self.births}
+        return state | zero_unless(population.is_open(slots), by_slot)
 
-    def restore(self, state: dict[str, Array], is_open: Array) -> Self:
+    def restore(self, state: dict[str, Array], population: Population) -> Self:
+        is_open = population.is_open(iota(population.num_slots))
         index = RankIndex.of(_keys(state["priority"], state["birth"]), is_open)
-        return self.replace(index=index, births=state["births"], alpha=state["alpha"])
+        new = super().restore(state, population)
+        return new.replace(index=index, births=state["births"], alpha=state["alpha"])

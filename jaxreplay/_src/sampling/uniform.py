@@ -34,60 +34,72 @@ class Uniform(Sampler):
 
     replace: bool = True
 
-    def _selector(self, num_slots: int, population: Population, delayed: int) -> Selector:
+    def _selector(self, population: Population, delayed_rows: int) -> Selector:
         arguments.choice(self.replace, "replace", (True, False))
-        queues = Queues.empty(num_slots, population.counts.size) if population.gaps else None
-        return UniformSelector(queues, num_slots, distinct=not self.replace)
+        return UniformSelector(UniformSelector.queues_for(population), distinct=not self.replace)
 
 
 class UniformSelector(Selector):
-    """Draws a number below the population's size, and finds the slot with that number."""
+    """Draws a number below the count of open slots, and finds the slot with that number."""
 
-    opened: Queues | None  # each lane's slots in order of opening; runs without gaps need none
-    num_slots: int = struct.field(pytree_node=False)
+    opened: Queues | None  # each lane's slots in order of opening; lanes without gaps need none
     distinct: bool = struct.field(pytree_node=False)
 
-    @property
-    def sampler(self) -> Sampler:
-        return Uniform(replace=not self.distinct)
+    @staticmethod
+    def queues_for(population: Population) -> Queues | None:
+        lanes = population.counts.size
+        return Queues.empty(population.num_slots, lanes) if population.gaps else None
 
-    def follow(self, changes: Changes, offered: Any) -> Self:
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"sampler": "Uniform", "replace": not self.distinct}
+
+    def apply_changes(self, changes: Changes, offered: Any) -> Self:
         # Slots close in the order they opened, so the open ones are the newest in each queue.
         if self.opened is None or changes.opened is None:
             return self
-        return self.replace(opened=self.opened.push(changes.opened))
+        return self.replace(opened=self.opened.push(changes.opened, changes.lanes))
 
-    def _nth(self, n: Array, population: Population) -> Array:
-        lane, n = run_holding(population.counts, n)
+    def _among_newest(self, counts: Array, lane: Array, n: Array, population: Population) -> Array:
+        """The `n`-th oldest among the `counts[lane]` newest open slots of `lane`."""
         if self.opened is not None:
-            return self.opened.among_newest(population.counts, lane, n)
-        length = self.num_slots // population.counts.size
-        at = take(population.first, lane) + n
+            return self.opened.among_newest(counts, lane, n)
+        length = population.num_slots // counts.size
+        at = take(population.first + (population.counts - counts), lane) + n
         return lane * length + jnp.where(at < length, at, at - length)
+
+    def _numbered(self, numbers: Array, population: Population) -> Array:
+        """The open slots with these `numbers`, which count lane by lane from the oldest."""
+        counts = population.counts
+        return self._among_newest(counts, *run_holding(counts, numbers), population)
 
     def draw(self, noise: Noise, population: Population, used: Array | None) -> tuple[Array, Array]:
         size = population.size
         numbers = _distinct_below(noise, size) if self.distinct else noise.below(0, size)
-        return self._nth(numbers, population), jnp.ones((), jnp.float32)
+        return self._numbered(numbers, population), self.least_ratio(population)
 
     def supply(self, population: Population, batch_size: int) -> Array:
         if self.distinct:
             return jnp.minimum(population.size, batch_size)
         return super().supply(population, batch_size)
 
-    def top(self, k: int, population: Population) -> Array:
-        return self._nth(population.size - 1 - iota(k), population)
+    def ratio(self, slots: Array, population: Population) -> Array:
+        return jnp.ones(slots.shape, jnp.float32)
 
-    def restore(self, state: dict[str, Array], is_open: Array, population: Population) -> Self:
-        if self.opened is None:
+    def least_ratio(self, population: Population) -> Array:
+        return jnp.ones((), jnp.float32)
+
+    def top(self, k: int, population: Population) -> Array:
+        return self._numbered(population.size - 1 - iota(k), population)
+
+    def restore(self, state: dict[str, Array], population: Population) -> Self:
+        if (queues := self.queues_for(population)) is None:
             return self
         lanes = population.counts.size
-        length = self.num_slots // lanes
-        slots = (
-            iota(lanes)[None] * length + (population.first[None] + iota(length)[:, None]) % length
-        )
-        opened = only(take(is_open, slots), slots)
-        return self.replace(opened=Queues.empty(self.num_slots, lanes).push(opened))
+        length = population.num_slots // lanes
+        places = (population.first[None] + iota(length)[:, None]) % length  # from the oldest
+        slots = iota(lanes)[None] * length + places
+        return self.replace(opened=queues.push(only(population.is_open(slots), slots), None))
 
 
 def _distinct_below(noise: Noise, size: Array) -> Array:

@@ -9,30 +9,86 @@ newest rows wait for their future, and the oldest close early, once their past i
 between, the view can rule a row out. Lanes lie one after another in the table.
 """
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.slots import Changes, Delay, Population
 from jaxreplay._src.storage.episodes import Episodes
-from jaxreplay._src.storage.layout import Ask, Layout, Placement
-from jaxreplay._src.storage.ring import Kept, Ring
+from jaxreplay._src.storage.layout import Layout, Placement, Reach, ReadOptions
 from jaxreplay._src.storage.table import Table
-from jaxreplay._src.storage.view import Rows, View
-from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, take
-from jaxreplay._src.xla.fusion import computed_once, on_one_thread
-from jaxreplay._src.xla.ordering import after
+from jaxreplay._src.structures.ring import Kept, Ring
+from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, put, take
+
+
+class NewRows(NamedTuple):
+    """What to append to the lanes. Every array has the leading axes `[time, env]`."""
+
+    data: PyTree
+    kept: Kept
+    ends: Array  # whether the row is the last of its episode
+    kind: Array | None = None  # for transitions
+    each: int = 1  # rows for each step that was added; the first takes the step's priority
+
+
+class View(struct.PyTreeNode):
+    """Turns steps into rows, and rows into examples. `at` is a position in the lane `env`."""
+
+    resetting: Array | None  # bool[env], for transitions: the next step only resets the environment
+
+    @property
+    def reach(self) -> Reach:
+        raise NotImplementedError
+
+    def rows(self, steps: PyTree, kept: Kept) -> tuple[Self, NewRows]:
+        raise NotImplementedError
+
+    def ending(self, where: Array, kept: Kept, final_obs: PyTree) -> tuple[Self, NewRows | None]:
+        """The rows that end the running episodes, if any are needed."""
+        return self, None
+
+    def ends(self, kind: Array) -> Array:
+        """Which kinds of row are the last of an episode. Asked only if rows have kinds."""
+        raise NotImplementedError
+
+    def usable(self, lanes: "Lanes", env: Array, at: Array) -> Array | bool:
+        """Whether the rows from `at` make an example, given that they are all there."""
+        raise NotImplementedError
+
+    def read(
+        self,
+        lanes: "Lanes",
+        table: Table,
+        env: Array,
+        at: Array,
+        valid: Array,
+        options: ReadOptions,
+    ) -> tuple[PyTree, Any]:
+        raise NotImplementedError
+
+    def as_added(self, lanes: "Lanes", data: PyTree, held: Array) -> tuple[PyTree, Array]:
+        """The lanes' history as the steps and the mask that `add` would take."""
+        return data, held
+
+    def export(self) -> dict[str, Array]:
+        return {}
+
+    def restore(self, state: dict[str, Array]) -> Self:
+        return self
 
 
 class Lanes(Layout):
     episodes: Episodes
     view: Any  # a View
     num_open: Array  # int32[env]
+    # Only during `place_in`: int32[env], the lanes to which the arrays with that axis belong.
+    chosen: Array | None = None
 
     @classmethod
     def empty(cls, view: View, episodes: Episodes, length: int) -> Self:
@@ -40,8 +96,12 @@ class Lanes(Layout):
         return cls(ring, episodes, view, jnp.zeros_like(ring.head))
 
     @property
+    def reach(self) -> Reach:
+        return self.view.reach
+
+    @property
     def num_slots(self) -> int:
-        return self.ring.head.shape[-1] * self.ring.length // self.view.reach.stride
+        return self.ring.head.shape[-1] * self.ring.length // self.reach.stride
 
     @property
     def size(self) -> Array:
@@ -49,30 +109,41 @@ class Lanes(Layout):
 
     @property
     def population(self) -> Population:
-        stride = self.view.reach.stride
+        stride = self.reach.stride
         tail = self.ring.tail
         first = lax.div(self.ring.wrap(tail + self._to_start(tail)), jnp.int32(stride))
-        return Population(self.size, self.num_open, first, self.view.reach.gaps)
+        counts, gaps = self.num_open, self.reach.gaps
+        return Population(self.num_slots, self.size, counts, first, gaps, self.is_open, self.age)
 
     def row(self, env: Array, at: Array) -> Array:
         """The table's row for a position that may be up to one turn out of range."""
-        return env * self.ring.length + self.ring.wrap(at)
+        return self._first_row(env) + self.ring.wrap(at)
+
+    def _first_row(self, env: Array) -> Array:
+        return (env if self.chosen is None else take(self.chosen, env)) * self.ring.length
+
+    def slot_at(self, env: Array, age: Array) -> Array:
+        """The slot that starts at that age, whether or not it is open, or -1 if there is none."""
+        row, stride = self.row(env, take(self.ring.head, env) - 1 - age), self.reach.stride
+        exists = (env >= 0) & (env < self.ring.head.size) & (age >= 0) & (age < self.ring.length)
+        return jnp.where(exists & (row % stride == 0), row // stride, -1)
 
     def locate(self, slots: Array) -> tuple[Array, Array]:
         """The lane and the position at which each slot starts."""
-        row, length = slots * self.view.reach.stride, jnp.int32(self.ring.length)
+        row, length = slots * self.reach.stride, jnp.int32(self.ring.length)
         return lax.div(row, length), lax.rem(row, length)
 
     def depth(self, env: Array, at: Array) -> Array:
+        """How many rows of its episode come before each row, up to an example's reach."""
         assert self.episodes.depth is not None
-        return on_one_thread(take(self.episodes.depth, self.row(env, at)).astype(jnp.int32))
+        return take(self.episodes.depth, self.row(env, at)).astype(jnp.int32)
 
     def kind(self, env: Array, at: Array) -> Array:
         assert self.episodes.marks is not None
         return self.episodes.marks.kind(self.row(env, at))
 
     def same_episode(self, env: Array, at: Array, later: Array | int) -> Array:
-        """Whether the row so many `later`, within an example's reach, is of the same episode."""
+        """Whether the row at `at + later` is of the same episode. It must be within reach."""
         return (self.depth(env, at + later) >= later) & (self.ring.of(env).age(at) >= later)
 
     def steps_left(self, env: Array, at: Array) -> Array:
@@ -84,14 +155,12 @@ class Lanes(Layout):
 
     def past(self, env: Array, at: Array) -> Array | int:
         """How many earlier rows the example needs."""
-        return self.view.reach.past and jnp.minimum(self.depth(env, at), self.view.reach.past)
+        return self.reach.past and jnp.minimum(self.depth(env, at), self.reach.past)
 
     def _waiting(self, env: Array) -> Array | int:
         """How many of a lane's newest rows still lack their future."""
-        future = self.view.reach.future
-        return (
-            jnp.minimum(take(self.episodes.elapsed, env), future) if self.view.reach.cut else future
-        )
+        future = self.reach.future
+        return jnp.minimum(take(self.episodes.elapsed, env), future) if self.reach.cut else future
 
     def _is_open(self, env: Array, at: Array, age: Array) -> Array:
         held = take(self.ring.held, env)
@@ -110,7 +179,7 @@ class Lanes(Layout):
         return self.ring.of(env).age(at)
 
     def rows(self, slots: Array) -> Array:
-        (env, at), reach = self.locate(slots[:, None]), self.view.reach
+        (env, at), reach = self.locate(slots[:, None]), self.reach
         later = iota(reach.span)[None]
         own = self.same_episode(env, at, later) if reach.cut and reach.span > 1 else True
         return only((slots != NOWHERE)[:, None] & own, self.row(env, at + later))
@@ -122,16 +191,42 @@ class Lanes(Layout):
     def contents(self, table: Table) -> tuple[PyTree, Array]:
         return self.view.as_added(self, *super().contents(table))
 
-    def read(self, table: Table, slots: Array, valid: Array, ask: Ask) -> tuple[PyTree, Any]:
-        return self.view.read(self, table, *self.locate(slots), valid, ask)
+    def read(
+        self, table: Table, slots: Array, valid: Array, options: ReadOptions
+    ) -> tuple[PyTree, Any]:
+        return self.view.read(self, table, *self.locate(slots), valid, options)
 
-    def place(self, items: PyTree, shape: Shape, mask: Array | None, offered: Any) -> Placement:
+    def place(self, items: PyTree, shape: Shape, mask: Array | None, priorities: Any) -> Placement:
         if len(shape) == 1:
             items, shape = jax.tree.map(lambda x: x[None], items), (1, *shape)
         view, rows = self.view.rows(items, Kept.of(mask, shape))
         return self.replace(view=view).append(rows)
 
+    def place_in(self, envs: Array, items: PyTree, shape: Shape, mask: Array) -> Placement:
+        """`place` for the lanes `envs`, which are distinct, or NOWHERE and masked out."""
+        cursors = jax.tree.map(lambda x: take(x, envs), self._cursors)
+        some = self._with_cursors(*cursors).replace(chosen=jnp.where(envs == NOWHERE, 0, envs))
+        placed: Any = some.place(items, shape, mask, None)
+        cursors = jax.tree.map(lambda x, y: put(x, envs, y), self._cursors, placed.layout._cursors)
+        lanes = placed.layout._with_cursors(*cursors).replace(chosen=None)
+        return placed._replace(layout=lanes, changes=placed.changes._replace(lanes=envs))
+
+    @property
+    def _cursors(self) -> tuple[Any, ...]:
+        """Everything that has an element for each environment."""
+        episodes = self.episodes
+        running = None if episodes.marks is None else episodes.marks.running
+        return self.ring, self.num_open, self.view.resetting, episodes.elapsed, running
+
+    def _with_cursors(self, *cursors: Any) -> Self:
+        ring, num_open, resetting, elapsed, running = cursors
+        marks = self.episodes.marks and self.episodes.marks.replace(running=running)
+        episodes = self.episodes.replace(elapsed=elapsed, marks=marks)
+        view = self.view.replace(resetting=resetting)
+        return self.replace(ring=ring, num_open=num_open, view=view, episodes=episodes)
+
     def end_episodes(self, where: Array, final_obs: PyTree) -> Placement:
+        where = jnp.broadcast_to(where, self.ring.head.shape)
         running = where & (self.episodes.elapsed > 0)
         view, rows = self.view.ending(where, Kept.of(running, (1, *where.shape)), final_obs)
         if rows is not None:
@@ -142,11 +237,11 @@ class Lanes(Layout):
             return Placement(new, Changes())
         return Placement(*new._open(self._waiting(self._envs), 0, newest[:0]))
 
-    def append(self, new: Rows) -> Placement:
+    def append(self, new: NewRows) -> Placement:
         env, time, total = self._envs, len(new.ends), new.kept.total[None]
-        closed = self._closed_by(total, time)
-        at, lasts = self.ring.of(env).place(new.kept.before, total)
-        rows = after(only(new.kept.flags & lasts, self.row(env, at)), closed)
+        ring, closed = self.ring.after(self._closed_by(total, time))
+        at, survives = ring.of(env).place(new.kept.before, total)
+        rows = only(new.kept.flags & survives, self.row(env, at))
         lanes = self.replace(
             ring=self.ring.advance(new.kept.total),
             episodes=self.episodes.record(rows, new.kept, new.ends, new.kind),
@@ -157,46 +252,51 @@ class Lanes(Layout):
 
     @property
     def _envs(self) -> Any:
+        """int32[1, env]: every environment, to broadcast against `[time, env]` arrays."""
         return np.arange(self.ring.head.size, dtype=np.int32)[None]
 
     def _to_start(self, at: Array) -> Array | int:
         """How far it is to the next slot's start."""
-        stride = self.view.reach.stride
+        stride = self.reach.stride
         return lax.rem(self.ring.length - at, jnp.int32(stride)) if stride > 1 else 0
 
     def _starts(self, back: Array | int, span: int) -> tuple[Array, Array]:
-        """The positions that start a slot among `span` from `back` before the head, and maybe more.
+        """The first rows of the slots in a stretch of each lane, and their ages, as `[n, env]`.
 
-        Also their ages, which are negative past the head.
+        The stretch begins `back` rows before the head and has `span` rows. The result may go a
+        little beyond it. A position past the head has a negative age.
         """
-        stride, head = self.view.reach.stride, self.ring.head[None]
+        stride, head = self.reach.stride, self.ring.head[None]
         n = ceil_div(min(span, self.ring.length), stride)
         back -= self._to_start(self.ring.wrap(head - back)) + iota(n)[:, None] * stride
         return self.ring.wrap(head - back), back - 1
 
     def _slots(self, flags: Array, at: Array) -> Array:
-        rows = self._envs * self.ring.length + at
-        return only(flags, lax.div(rows, jnp.int32(self.view.reach.stride))).ravel()
+        """The flat slots that start at the `[n, env]` positions `at`; NOWHERE unless `flags`."""
+        rows = self._first_row(self._envs) + at
+        return only(flags, lax.div(rows, jnp.int32(self.reach.stride))).ravel()
 
     def _closed_by(self, total: Array, time: int) -> Array:
         """The open slots that lose a row when each lane takes `total` more, at most `time`."""
-        env, (at, age) = self._envs, self._starts(self.ring.held[None], time + self.view.reach.past)
+        env, (at, age) = self._envs, self._starts(self.ring.held[None], time + self.reach.past)
         loses = age + self.past(env, at) + total >= self.ring.length
-        return computed_once(self._slots(self._is_open(env, at, age) & loses, at))
+        return self._slots(self._is_open(env, at, age) & loses, at)
 
     def _open(self, recent: Array | int, time: int, written: Array) -> tuple[Self, Changes]:
         """Open what is drawable among the `recent` newest rows, after a write of `time` rows."""
-        env, reach = self._envs, self.view.reach
+        env, reach = self._envs, self.reach
         oldest = min(time + reach.future, self.ring.length)
         ready = oldest if reach.cut else oldest - reach.future
         at, age = self._starts(oldest, ready)
         opens = self._is_open(env, at, age) & (age < recent)
 
+        # The sampler needs the rows of those slots, to look up what they were added with.
         later = iota((len(at) - 1) * reach.stride + reach.span)[:, None]
         covered, depth = lax.rem(at[:1] + later, jnp.int32(self.ring.length)), None
         if reach.cut and reach.span > 1:
             depth = jnp.where(later < oldest, self.depth(env, covered), -1)
-        delay = Delay(written, self.row(env, covered), reach.stride, reach.span, depth)
+        rows = self.row(env, covered)
+        delay = Delay(written, rows, reach.stride, reach.span, depth, reach.priority_from)
         new = self.replace(num_open=self.num_open + count(opens, 0))
         return new, Changes(opened=self._slots(opens, at), delay=delay)
 
@@ -214,5 +314,10 @@ class Lanes(Layout):
         if self.episodes.marks is not None:
             ends = self.view.ends(take(state["kind"], history))
         new = new.replace(episodes=self.episodes.restore(state, history, ends))
-        is_open = new.is_open(iota(new.num_slots)).reshape(new.ring.head.size, -1)
-        return new.replace(num_open=count(is_open, 1))
+        return new.replace(num_open=new._count_open())
+
+    def _count_open(self) -> Array:
+        if self.reach.gaps:
+            return count(self.is_open(iota(self.num_slots)).reshape(self.ring.head.size, -1), 1)
+        starts = self.ring.held - self._to_start(self.ring.tail) - self.reach.future
+        return jnp.maximum(ceil_div(starts, self.reach.stride), 0)

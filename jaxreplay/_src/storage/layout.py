@@ -1,24 +1,37 @@
-"""The interface of a layout, which says in which rows of the table each example lies."""
+"""A layout says in which rows of the table each example lies. The simplest is a ring of items."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Self
 
+import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.slots import Changes, Population
-from jaxreplay._src.storage.ring import Ring
+from jaxreplay._src.slots import Changes, Population, PriorityFrom
 from jaxreplay._src.storage.table import Table
-from jaxreplay._src.xla.arrays import NOWHERE, zero_unless
+from jaxreplay._src.structures.ring import Kept, Ring
+from jaxreplay._src.xla.arrays import NOWHERE, iota, only, zero_unless
 
 
-class Ask(NamedTuple):
+class ReadOptions(NamedTuple):
     """One call's options for reading examples. None stands for the buffer's own."""
 
     gamma: Array | None = None
     n_step: Array | None = None
+
+
+class Reach(NamedTuple):
+    """Which rows an example needs, counted from its first. The defaults are those of an item."""
+
+    past: int = 0  # so many earlier rows, or as many as its episode has
+    future: int = 0  # so many later rows
+    cut: bool = False  # whether the example stops at the end of its episode
+    span: int = 1  # how many rows are its own: they give it its priority, and take its new data
+    stride: int = 1  # An example can start only at every `stride`-th row.
+    gaps: bool = False  # whether a row with all that around it may still start no example
+    priority_from: PriorityFrom = "max"
 
 
 class Placement(NamedTuple):
@@ -38,10 +51,12 @@ class Layout(struct.PyTreeNode):
 
     ring: Ring
 
-    def place(self, items: PyTree, shape: Shape, mask: Array | None, offered: Any) -> Placement:
+    def place(
+        self, items: PyTree, shape: Shape, mask: Array | None, priorities: Array | None
+    ) -> Placement:
         """Find rows for `items` with batch axes `shape`. `mask` is a scalar or has that shape.
 
-        Under a prioritized sampler, `offered.priorities` has one for each item.
+        `priorities` is float32[items] under a sampler that keeps any, for an eviction to go by.
         """
         raise NotImplementedError
 
@@ -57,6 +72,10 @@ class Layout(struct.PyTreeNode):
         raise NotImplementedError
 
     @property
+    def reach(self) -> Reach:
+        return Reach()
+
+    @property
     def num_slots(self) -> int:
         return self.ring.length
 
@@ -67,7 +86,8 @@ class Layout(struct.PyTreeNode):
 
     @property
     def population(self) -> Population:
-        return Population(self.size, self.size[None], self.ring.tail[None], gaps=False)
+        size, first = self.size, self.ring.tail[None]
+        return Population(self.num_slots, size, size[None], first, False, self.is_open, self.age)
 
     def is_open(self, slots: Array) -> Array:
         return self.ring.age(slots) < self.ring.held
@@ -76,7 +96,9 @@ class Layout(struct.PyTreeNode):
         """The rows that `update_data` writes for flat `slots`: one each, or a last axis of them."""
         return slots
 
-    def read(self, table: Table, slots: Array, valid: Array, ask: Ask) -> tuple[PyTree, Any]:
+    def read(
+        self, table: Table, slots: Array, valid: Array, options: ReadOptions
+    ) -> tuple[PyTree, Any]:
         """The examples in flat `slots`, zero unless `valid`, and their `in_episode` or None."""
         return zero_unless(valid, table.read(slots)), None
 
@@ -85,7 +107,11 @@ class Layout(struct.PyTreeNode):
         return zero_unless(rows != NOWHERE, table.read(rows)), rows != NOWHERE
 
     def reprioritized(self, slots: Array, priorities: Callable[[Array], Array]) -> Self:
-        """Hear that the priorities of `slots` may have changed."""
+        """The layout after the priorities of `slots` may have changed."""
+        return self
+
+    def rewritten(self, rows: Array, table: Table, paths: Collection[str]) -> Self:
+        """The layout after the leaves at `paths` have changed in these `rows` of `table`."""
         return self
 
     def clear(self, where: Array) -> Self:
@@ -98,3 +124,35 @@ class Layout(struct.PyTreeNode):
     def restore(self, state: dict[str, Array]) -> Self:
         """A layout with these settings and the exported `state`. Reads no array of `self`."""
         return self.replace(ring=self.ring.restore(state))
+
+
+class ItemRing(Layout):
+    """Items, of which the oldest leaves first. A slot opens as its row is written."""
+
+    def place(self, items: PyTree, shape: Shape, mask: Array | None, priorities: Any) -> Placement:
+        kept = Kept.flat(mask, shape)
+        rows, lasts = self.ring.place(kept.before, kept.total)
+        opened = only(kept.flags & lasts, rows)
+        changes = Changes(only(self.is_open(rows), opened), opened, reused=True)
+        return Placement(self.replace(ring=self.ring.advance(kept.total)), changes, opened, items)
+
+    def lap(self, slots: Array) -> Array:
+        return self.ring.lap(slots)
+
+    def age(self, slots: Array) -> Array:
+        return self.ring.age(slots)
+
+    def slot_at(self, env: Array, age: Array) -> Array:
+        """The slot of that age, whether or not it is open, or -1 if there can be none."""
+        exists = (env == 0) & (age >= 0) & (age < self.num_slots)
+        return jnp.where(exists, self.ring.wrap(self.ring.head - 1 - age), -1)
+
+    def history(self) -> Array:
+        return self.oldest(self.num_slots)
+
+    def oldest(self, n: int) -> Array:
+        """The `n` oldest slots in order, padded with NOWHERE."""
+        return only(iota(n) < self.ring.held, self.ring.wrap(self.ring.tail + iota(n)))
+
+    def drop_oldest(self, n: int) -> Self:
+        return self.replace(ring=self.ring.replace(held=jnp.maximum(self.ring.held - n, 0)))

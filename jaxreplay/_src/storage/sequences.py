@@ -10,11 +10,10 @@ from jax import Array
 from jaxreplay._src.inputs.signature import SequenceSignature
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage.episodes import Episodes
-from jaxreplay._src.storage.lanes import Lanes
-from jaxreplay._src.storage.layout import Ask
-from jaxreplay._src.storage.ring import Kept
+from jaxreplay._src.storage.lanes import Lanes, NewRows, View
+from jaxreplay._src.storage.layout import Reach, ReadOptions
 from jaxreplay._src.storage.table import Table
-from jaxreplay._src.storage.view import Reach, Rows, View
+from jaxreplay._src.structures.ring import Kept
 from jaxreplay._src.xla.arrays import iota, zero_unless
 
 
@@ -25,7 +24,7 @@ class Windows(View):
 
     @classmethod
     def empty(cls, signature: SequenceSignature) -> tuple[Table, Lanes]:
-        rows, envs, view = signature.capacity, signature.num_envs, cls(signature)
+        rows, envs, view = signature.capacity, signature.num_envs, cls(None, signature)
         episodes = Episodes.empty(
             rows,
             envs,
@@ -38,17 +37,17 @@ class Windows(View):
 
     @property
     def reach(self) -> Reach:
-        length, period = self.signature.length, self.signature.period
-        if self.signature.align == "episode":
-            return Reach(0, length - 1, cut=True, span=length, stride=1, gaps=True)
-        gaps = self.signature.within_episode
-        return Reach(0, length - 1, cut=False, span=length, stride=period, gaps=gaps)
+        own = self.signature
+        reach = Reach(future=own.length - 1, span=own.length, priority_from=own.priority_from)
+        if own.align == "episode":
+            return reach._replace(cut=True, gaps=True)
+        return reach._replace(stride=own.period, gaps=own.within_episode)
 
-    def rows(self, steps: PyTree, kept: Kept) -> tuple[Self, Rows]:
+    def rows(self, steps: PyTree, kept: Kept) -> tuple[Self, NewRows]:
         leaves, ends = jax.tree.leaves(steps), jnp.zeros_like(kept.flags)
         for i in self.signature.end_leaves or ():
             ends |= leaves[i].astype(bool)
-        return self, Rows(steps, kept, ends)
+        return self, NewRows(steps, kept, ends)
 
     def usable(self, lanes: Lanes, env: Array, at: Array) -> Array | bool:
         usable: Array | bool = True
@@ -59,7 +58,7 @@ class Windows(View):
         return usable
 
     def read(
-        self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, ask: Ask
+        self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, options: ReadOptions
     ) -> tuple[PyTree, Any]:
         env, at, steps = env[:, None], at[:, None], iota(self.signature.length)[None]
         data = table.read(lanes.row(env, at + steps))

@@ -1,19 +1,27 @@
 """Rows of a pytree. No other module touches the stored bytes."""
 
+import math
+from collections.abc import Sequence
 from typing import Self
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage import bits
 from jaxreplay._src.storage.packing import Block, plan
-from jaxreplay._src.xla.arrays import is_narrow_float, put_distinct
+from jaxreplay._src.xla.arrays import (
+    is_narrow_float,
+    last_of_each,
+    last_position,
+    put,
+    put_distinct,
+)
+from jaxreplay._src.xla.gathers import take_rows
 from jaxreplay._src.xla.gradients import guarded, witnessed
-from jaxreplay._src.xla.rows import take_rows
 
 
 class Table(struct.PyTreeNode):
@@ -48,12 +56,19 @@ class Table(struct.PyTreeNode):
 
     def read(self, rows: Array) -> PyTree:
         """The data in `rows`, of any shape. XLA drops the blocks that the caller does not use."""
+        return self._leaves([take_rows(pieces, rows.ravel()) for pieces in self.arrays], rows.shape)
+
+    def whole(self) -> PyTree:
+        """All rows, in order. A gather from the result reads only the rows that it needs."""
+        return self._leaves(self.arrays, (self.rows,))
+
+    def _leaves(self, arrays: Sequence[Sequence[Array]], axes: tuple[int, ...]) -> PyTree:
         plain: dict[int, Array] = {}
-        for block, pieces in zip(self.blocks, self.arrays, strict=True):
-            plain |= self._unpacked(block, pieces, rows.ravel())
+        for block, pieces in zip(self.blocks, arrays, strict=True):
+            plain |= block.unpack(pieces, math.prod(axes))
         leaves = []
         for i, leaf in enumerate(self.spec.leaves):
-            shape = (*rows.shape, *leaf.shape)
+            shape = (*axes, *leaf.shape)
             if i not in plain:  # it has size zero
                 leaves.append(jnp.zeros(shape, leaf.dtype))
                 continue
@@ -78,3 +93,14 @@ class Table(struct.PyTreeNode):
         narrow = [x for x in given.values() if is_narrow_float(x.dtype)]
         witness = witnessed(self.witness, narrow) if narrow else self.witness
         return self.replace(arrays=tuple(map(written, self.blocks, self.arrays)), witness=witness)
+
+    def accumulate(self, rows: Array, data: PyTree) -> Self:
+        """Add `data` to flat `rows`, which may repeat or be NOWHERE. None leaves a leaf alone."""
+        last = last_position(rows)
+
+        def total(old: Array, more: Array | None) -> Array | None:
+            return (
+                None if more is None else put(old, last, more.reshape(old.shape), lax.scatter_add)
+            )
+
+        return self.write(last_of_each(rows), jax.tree.map(total, self.read(rows), data))

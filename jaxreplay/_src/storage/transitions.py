@@ -16,14 +16,13 @@ from jax import Array
 from jaxreplay._src.inputs.signature import TransitionSignature
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree, Step, Transition
-from jaxreplay._src.storage.episodes import OBS_ONLY, ORDINARY, TERMINAL, Episodes
-from jaxreplay._src.storage.lanes import Lanes
-from jaxreplay._src.storage.layout import Ask
+from jaxreplay._src.storage.episodes import OBS_ONLY, ORDINARY, TERMINAL, Episodes, is_last
+from jaxreplay._src.storage.lanes import Lanes, NewRows, View
+from jaxreplay._src.storage.layout import Reach, ReadOptions
 from jaxreplay._src.storage.returns import returns
-from jaxreplay._src.storage.ring import Kept
 from jaxreplay._src.storage.steps import as_added, flagged
 from jaxreplay._src.storage.table import Table
-from jaxreplay._src.storage.view import Reach, Rows, View
+from jaxreplay._src.structures.ring import Kept
 from jaxreplay._src.xla.arrays import interleaved, iota, zero_unless
 
 
@@ -39,14 +38,14 @@ def _kinds(terminal: Array, obs_only: Array | bool) -> Array:
 class Transitions(View):
     """A slot is a row, and yields the transition that starts there."""
 
+    resetting: Array
     gamma: Array  # float32[]
-    resetting: Array  # bool[env]: under "next_step", the next step is a dummy
     signature: TransitionSignature = struct.field(pytree_node=False)
 
     @classmethod
     def empty(cls, signature: TransitionSignature, gamma: Array) -> tuple[Table, Lanes]:
         rows, envs = signature.capacity, signature.num_envs
-        view = cls(gamma, jnp.zeros(envs, bool), signature)
+        view = cls(jnp.zeros(envs, bool), gamma, signature)
         past = view.reach.past
         episodes = Episodes.empty(
             rows, envs, max(signature.n_step, past), depth=past > 0, marks=True
@@ -59,12 +58,12 @@ class Transitions(View):
     @property
     def reach(self) -> Reach:
         past = max(k or 1 for k in self.signature.stacks) - 1
-        return Reach(past, self.signature.n_step, cut=True, span=1, stride=1, gaps=True)
+        return Reach(past, self.signature.n_step, cut=True, gaps=True)
 
     def ends(self, kind: Array) -> Array:
-        return kind == OBS_ONLY if self.signature.keep_final_obs else kind != ORDINARY
+        return is_last(kind, self.signature.keep_final_obs)
 
-    def rows(self, steps: Step, kept: Kept) -> tuple[Self, Rows]:
+    def rows(self, steps: Step, kept: Kept) -> tuple[Self, NewRows]:
         new, data, each = self, _stored(steps), 1
         done = steps.terminated if steps.truncated is None else steps.terminated | steps.truncated
         has_final = done if self.signature.keep_final_obs else done & ~steps.terminated
@@ -85,23 +84,57 @@ class Transitions(View):
                 (data.replace(obs=steps.final_obs), kind * 0 + OBS_ONLY, kept.flags & has_final),
             )
             kept, each = Kept.of(keep, keep.shape), 2
-        return new, Rows(data, kept, self.ends(kind), kind, each)
+        return new, NewRows(data, kept, self.ends(kind), kind, each)
 
-    def ending(self, where: Array, kept: Kept, final_obs: PyTree) -> tuple[Self, Rows | None]:
+    def ending(self, where: Array, kept: Kept, final_obs: PyTree) -> tuple[Self, NewRows | None]:
         new = self.replace(resetting=self.resetting & ~where)
         if final_obs is None:
             return new, None
         nothing = jax.tree.map(lambda _: None, _stored(self.signature.spec.abstract()))
         kind = jnp.full(kept.flags.shape, OBS_ONLY, jnp.uint8)
-        return new, Rows(nothing.replace(obs=final_obs), kept, kept.flags, kind)
+        return new, NewRows(nothing.replace(obs=final_obs), kept, kept.flags, kind)
 
     def usable(self, lanes: Lanes, env: Array, at: Array) -> Array:
         return lanes.kind(env, at) != OBS_ONLY
 
     def read(
-        self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, ask: Ask
+        self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, options: ReadOptions
     ) -> tuple[Transition, None]:
-        later = iota(self.signature.n_step)[None]
+        return self._transitions(lanes, table, env, at, valid, options, self.signature.n_step), None
+
+    def around(
+        self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, offsets: Array
+    ) -> tuple[Transition, Array]:
+        """The one-step transitions at int32[k] `offsets` from flat positions, and which exist.
+
+        Both have the flat axis `[positions * k]`.
+        """
+        marks = lanes.episodes.marks
+        assert marks is not None
+        env, at, ring = env[:, None], at[:, None], lanes.ring.of(env[:, None])
+        age = ring.age(at) - offsets[None]
+        is_held = valid[:, None] & (age >= 0) & (age < ring.held)
+        there = ring.wrap(at + jnp.where(is_held, offsets[None], 0))
+        kind = lanes.kind(env, there)
+        same = marks.episode(lanes.row(env, there)) == marks.episode(lanes.row(env, at))
+        has_past = age + lanes.past(env, there) < ring.held
+        has_next = (age > 0) | self.ends(kind)
+        exists = (is_held & same & (kind != OBS_ONLY) & has_past & has_next).ravel()
+        env = jnp.broadcast_to(env, there.shape).ravel()
+        return self._transitions(lanes, table, env, there.ravel(), exists, ReadOptions(), 1), exists
+
+    def _transitions(
+        self,
+        lanes: Lanes,
+        table: Table,
+        env: Array,
+        at: Array,
+        valid: Array,
+        options: ReadOptions,
+        longest: int,
+    ) -> Transition:
+        """The transitions of at most `longest` steps that start at flat positions."""
+        later = iota(longest)[None]
         window = env[:, None], at[:, None] + later
         first, ahead = table.read(lanes.row(env, at)), table.read(lanes.row(*window))
         kind = lanes.kind(*window)
@@ -110,10 +143,12 @@ class Transitions(View):
         stops = jnp.where(
             kind == ORDINARY, later.size, later + (kind == TERMINAL).astype(jnp.int32)
         )
-        taken = stops.min(1) if ask.n_step is None else jnp.minimum(stops.min(1), ask.n_step)
+        taken = (
+            stops.min(1) if options.n_step is None else jnp.minimum(stops.min(1), options.n_step)
+        )
         counts = valid[:, None] & (later < taken[:, None])
         terminated = (counts & (kind == TERMINAL)).any(1)
-        gamma = self.gamma if ask.gamma is None else ask.gamma
+        gamma = self.gamma if options.gamma is None else options.gamma
         reward, discount = returns(ahead.reward, ahead.discount, counts, valid & ~terminated, gamma)
         if not self.signature.keep_final_obs:
             taken -= terminated.astype(jnp.int32)
@@ -123,7 +158,7 @@ class Transitions(View):
             self._observation(lanes, table, env, x, valid)
             for x in (at, lanes.ring.wrap(at + taken))
         )
-        return Transition(obs, action, reward, discount, next_obs, extras), None
+        return Transition(obs, action, reward, discount, next_obs, extras)
 
     def step(self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array) -> Step:
         """The steps at flat positions, with their observations stacked."""

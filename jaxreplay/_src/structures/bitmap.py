@@ -8,7 +8,8 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, put, take
-from jaxreplay._src.xla.fusion import by_platform, column_counts, in_memory, together
+from jaxreplay._src.xla.fusion import by_platform, in_memory, together
+from jaxreplay._src.xla.gathers import take_runs
 
 WIDTH, _SHIFT = 32, 5
 _TOP = 128  # children of the root. A TPU spells a read from a shorter array out, case by case.
@@ -41,8 +42,8 @@ def _halves(width: int) -> list[int]:
 
 
 @jax.jit
-def _elders(rows: Array) -> Array:
-    """The sum of those before each in its row."""
+def _exclusive_cumsum(rows: Array) -> Array:
+    """For each element of int32[n, width] `rows`, the sum of the earlier ones in its row."""
     width = rows.shape[1]
 
     def by_doubling() -> Array:  # on a CPU, several times as fast as `cumsum`
@@ -52,8 +53,8 @@ def _elders(rows: Array) -> Array:
         return running - rows
 
     def at_once() -> Array:
-        elder = iota(width)[:, None] > iota(width)[None]
-        return jnp.where(elder[None], rows[:, None], 0).sum(2, dtype=jnp.int32)
+        is_earlier = iota(width)[:, None] > iota(width)[None]
+        return jnp.where(is_earlier[None], rows[:, None], 0).sum(2, dtype=jnp.int32)
 
     return by_platform(cpu=by_doubling, default=at_once)
 
@@ -69,9 +70,9 @@ def _descend(level: Array, node: Array, k: Array) -> tuple[Array, ...]:
         return together(child, k - take(level.ravel(), child))
 
     def at_once() -> tuple[Array, ...]:
-        elders = level if len(level) == 1 else take(level, node)
-        passed = elders <= k[:, None]
-        return first + count(passed[:, 1:], 1), k - jnp.where(passed, elders, 0).max(1)
+        earlier = level if len(level) == 1 else take(level, node)
+        passed = earlier <= k[:, None]
+        return first + count(passed[:, 1:], 1), k - jnp.where(passed, earlier, 0).max(1)
 
     return by_platform(tpu=at_once, default=by_halving)
 
@@ -79,8 +80,8 @@ def _descend(level: Array, node: Array, k: Array) -> tuple[Array, ...]:
 class Bitmap(struct.PyTreeNode):
     """One bit for each position, under a 32-way tree of counts.
 
-    A node holds the count of its elder siblings, so that queries need no running sum. Counts are
-    integers, so adjusting them by differences is exact.
+    A node holds the count of the siblings before it, so that queries need no running sum. Counts
+    are integers, so adjusting them by differences is exact.
     """
 
     words: Array  # uint32[size // WIDTH + 1]: the spare bit lets `rank` take `size`
@@ -100,8 +101,8 @@ class Bitmap(struct.PyTreeNode):
         levels, span = [], WIDTH  # the positions under one node
         for rows, width in (x.shape for x in jax.eval_shape(cls._over, words).levels):
             under_parent = n - iota(rows)[:, None] * min(span * width, NOWHERE)
-            elders = jnp.minimum(iota(width)[None], ceil_div(size, span)) * span
-            levels.append(jnp.clip(under_parent, 0, elders))
+            earlier = jnp.minimum(iota(width)[None], ceil_div(size, span)) * span
+            levels.append(jnp.clip(under_parent, 0, earlier))
             span *= width
         return cls(words, tuple(levels))
 
@@ -116,9 +117,9 @@ class Bitmap(struct.PyTreeNode):
         levels, counts = [], _popcount(words)
         while counts.size > _TOP:
             rows = _rows(counts, WIDTH)
-            levels.append(_elders(rows))
+            levels.append(_exclusive_cumsum(rows))
             counts = levels[-1][:, -1] + rows[:, -1]
-        return cls(words, (*levels, _elders(_rows(counts, _TOP))))
+        return cls(words, (*levels, _exclusive_cumsum(_rows(counts, _TOP))))
 
     def emptied(self) -> Self:
         return jax.tree.map(jnp.zeros_like, self)
@@ -128,14 +129,14 @@ class Bitmap(struct.PyTreeNode):
         node = positions >> _SHIFT
         words, levels = _add(self.words, node, -_bit(positions)), []
         for level in self.levels[:-1]:
-            younger = iota(WIDTH)[None] > (node & (WIDTH - 1))[:, None]
+            is_later = iota(WIDTH)[None] > (node & (WIDTH - 1))[:, None]
             node >>= _SHIFT
-            levels.append(_add(level, node, -younger.astype(jnp.int32)))
-        younger = iota(_TOP)[None] > jnp.where(positions == NOWHERE, _TOP, node)[:, None]
+            levels.append(_add(level, node, -is_later.astype(jnp.int32)))
+        is_later = iota(_TOP)[None] > jnp.where(positions == NOWHERE, _TOP, node)[:, None]
         top = by_platform(
             self.levels[-1],
-            cuda=lambda top: _add(top, jnp.zeros_like(node), -younger.astype(jnp.int32)),
-            default=lambda top: top - column_counts(younger)[None],
+            cuda=lambda top: _add(top, jnp.zeros_like(node), -is_later.astype(jnp.int32)),
+            default=lambda top: top - count(is_later, 0)[None],
         )
         return type(self)(words, (*levels, top))
 
@@ -174,3 +175,28 @@ class Bitmap(struct.PyTreeNode):
             before = _popcount(word & (_bit(node + half) - 1))
             node += jnp.where(before <= k, half, 0).astype(node.dtype)
         return in_memory(node)
+
+
+def interleave(old: Array, positions: Array, new: Array) -> Array:
+    """Put `new` at `positions`, and `old`, in order, in the places that remain.
+
+    This CPU form, that of `_exclusive_cumsum` and that of the rank index's merge each gain a tenth
+    to a fifth of a rank-based step.
+    """
+    gaps = Bitmap.at(positions, old.size)
+
+    def by_elements() -> Array:
+        return take(old, iota(old.size) - gaps.scan(old.size)[1])
+
+    def by_runs() -> Array:
+        """A run without a gap moves as a whole, by vectors. The others are then written again."""
+        runs, broken = iota(old.size // WIDTH), lax.div(positions, jnp.int32(WIDTH))
+        displaced = in_memory(gaps.word_ranks()[: runs.size])
+        moved = take_runs(old, runs * WIDTH - displaced, WIDTH)
+        ranks = ranks_in(*together(take(gaps.words, broken), take(displaced, broken)))
+        mended = take(old, broken[:, None] * WIDTH + iota(WIDTH)[None] - ranks)
+        return put(moved, broken, mended).ravel()
+
+    sparse = old.size % WIDTH == 0 and 2 * positions.size * WIDTH <= old.size
+    spread = by_platform(cpu=by_runs, default=by_elements) if sparse else by_elements()
+    return put(spread, positions, new)

@@ -1,6 +1,6 @@
 """A 16-way tree that finds the slots with the least keys, without a pass over them all."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.xla.arrays import iota, put, take
+from jaxreplay._src.xla.fusion import once_if
 from jaxreplay._src.xla.ordering import after
 
 _WIDTH, _SHIFT = 16, 4
@@ -25,6 +26,14 @@ def _least(families: Keys) -> Keys:
         least.append(jnp.where(tied, word, _LARGEST).min(-1))
         tied &= word == least[-1][..., None]
     return tuple(least)
+
+
+def at_least(a: Keys, b: Keys) -> Array:
+    """Whether each key of `a` is at least that of `b`."""
+    result = a[-1] >= b[-1]
+    for x, y in reversed(list(zip(a[:-1], b[:-1], strict=True))):
+        result = (x > y) | (x == y) & result
+    return result
 
 
 def _children(parents: Array) -> Array:
@@ -44,8 +53,8 @@ class MinTree(struct.PyTreeNode):
         return cls((*levels, keys))
 
     @classmethod
-    def blank(cls, size: int) -> Self:
-        """Three words a key, of which the first is 0 and the second the slot's number.
+    def blank(cls, size: int, words: int) -> Self:
+        """Keys of so many `words`, of which the first is 0 and the second the slot's number.
 
         Each level is spelled out, and each word differs, or XLA would fold or copy them.
         """
@@ -53,9 +62,12 @@ class MinTree(struct.PyTreeNode):
         like = jax.eval_shape(cls.of, (jax.ShapeDtypeStruct((size,), jnp.uint32),))
         for depth, (level,) in enumerate(like.levels):
             first = lax.iota(jnp.uint32, level.size) << _SHIFT * depth  # of a node's slots
-            words = jnp.uint32(0), first, _LARGEST
-            levels.append(tuple(jnp.where(first < size, x, _LARGEST) for x in words))
+            key: Any = np.uint32(0), first, *(_LARGEST - np.uint32(i) for i in range(words - 2))
+            levels.append(tuple(jnp.where(first < size, x, _LARGEST) for x in key))
         return cls(tuple(levels))
+
+    def clear(self, where: Array, size: int) -> Self:
+        return once_if(where, lambda _: self.blank(size, len(self.levels[0])), self)
 
     def keys(self, slots: Array) -> Keys:
         return tuple(take(word, slots) for word in self.levels[0])

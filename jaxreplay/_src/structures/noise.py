@@ -50,6 +50,11 @@ class Noise(NamedTuple):
     def _hash(self, counter: Array | np.uint32) -> Array:
         return _mix(_mix(self.seed[0] ^ counter) + self.seed[1])
 
+    def fork(self, number: int) -> "Noise":
+        """Independent streams. The counters that seed them lie far from those of any stream."""
+        words = (self._hash(np.uint32(2**31 + 2 * number + i)) for i in range(2))
+        return Noise(together(*words), self.size)
+
     def bits(self, stream: int) -> Array:
         return self._hash(lax.iota(jnp.uint32, self.size) + np.uint32(stream * self.size))
 
@@ -88,6 +93,11 @@ class Noise(NamedTuple):
             return by_platform(tpu=by_counting, default=by_shuffling)
         return by_counting() if self.size <= _FEW else by_shuffling()
 
+    def permutation(self) -> Array:
+        """The numbers below `size`, each as likely in each row. It shares `strata`'s stream."""
+        size = jnp.int32(self.size)
+        return lax.rem(self._order() + self._below(0, size), size)
+
     def strata(self, total: Array, used: Array | None) -> tuple[Array, Array]:
         """Deal equal shares of `[0, total)` to the first `used` rows; return their edges.
 
@@ -95,10 +105,10 @@ class Noise(NamedTuple):
         open-ended, so that rounding cannot put any mass out of reach.
         """
         if used is None:
-            order, used = self._order(), jnp.int32(self.size)
-        else:
-            order, used = iota(self.size), jnp.maximum(used, 1)  # the caller shuffles
-        stratum = lax.rem(order + self._below(0, used), used)
+            stratum, used = self.permutation(), jnp.int32(self.size)
+        else:  # The caller shuffles.
+            used = jnp.maximum(used, 1)
+            stratum = lax.rem(iota(self.size) + self._below(0, used), used)
         width = total / used.astype(jnp.float32)
         low, high = stratum.astype(jnp.float32) * width, (stratum + 1).astype(jnp.float32) * width
         return low, jnp.where(stratum == used - 1, jnp.inf, high)

@@ -7,7 +7,6 @@ from flax import struct
 from jax import Array
 
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, sums_before, take
-from jaxreplay._src.xla.fusion import take_few
 
 
 class Queues(struct.PyTreeNode):
@@ -25,17 +24,22 @@ class Queues(struct.PyTreeNode):
     def _wrap(self, at: Array) -> Array:
         return jnp.where(at < self._length, at, at - self._length)
 
-    def push(self, numbers: Array) -> Self:
-        """Append `[n, lanes]` numbers, raveled or not, skipping NOWHERE. At most a ring's worth."""
-        numbers = numbers.reshape(-1, self.head.size)
-        real, starts = numbers != NOWHERE, iota(self.head.size) * self._length
-        places = only(real, starts[None] + self._wrap(self.head[None] + sums_before(real)))
-        return type(self)(
-            put(self.entries, places, numbers), self._wrap(self.head + count(real, 0))
-        )
+    def push(self, numbers: Array, lanes: Array | None) -> Self:
+        """Append `[n, lanes]` numbers, raveled or not, and at most a ring's worth.
+
+        `lanes` is None for all. NOWHERE is skipped, as a number and as a lane.
+        """
+        own = iota(self.head.size) if lanes is None else lanes
+        head = self.head if lanes is None else take(self.head, lanes)
+        numbers = numbers.reshape(-1, own.size)
+        real = numbers != NOWHERE
+        places = only(real, (own * self._length)[None] + self._wrap(head[None] + sums_before(real)))
+        head = self._wrap(head + count(real, 0))
+        head = head if lanes is None else put(self.head, lanes, head)
+        return type(self)(put(self.entries, places, numbers), head)
 
     def among_newest(self, counts: Array, lane: Array, n: Array) -> Array:
-        """The `n`-th oldest of a lane's `counts` newest."""
+        """The `n`-th oldest among the `counts[lane]` newest numbers of `lane`."""
         first = self._wrap(self.head - counts + self._length)
         places = lane * self._length + self._wrap(take(first, lane) + n)
-        return take_few(self.entries, places)
+        return take(self.entries, places)

@@ -15,8 +15,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxreplay._src.structures.bitmap import Bitmap
-from jaxreplay._src.structures.interleave import interleave
+from jaxreplay._src.structures.bitmap import Bitmap, interleave
 from jaxreplay._src.structures.search import search
 from jaxreplay._src.xla.arrays import (
     NOWHERE,
@@ -32,11 +31,9 @@ from jaxreplay._src.xla.arrays import (
 from jaxreplay._src.xla.compat import vary, varying_axes
 from jaxreplay._src.xla.fusion import (
     by_platform,
-    column_counts,
     computed_once,
     in_memory,
     once_if,
-    take_few,
     together,
 )
 from jaxreplay._src.xla.ordering import after
@@ -67,7 +64,7 @@ def _sorted(entries: Array) -> Array:
     words = list(together(*words))  # a CPU compares columns that lie in memory five times as fast
     theirs, ours = [x[:, None] for x in words], [x[None] for x in words]
     ahead = _outranks(theirs, ours, place[:, None] < place[None])
-    return put(entries, column_counts(ahead), entries)
+    return put(entries, count(ahead, 0), entries)
 
 
 class RankIndex(struct.PyTreeNode):
@@ -126,9 +123,9 @@ class RankIndex(struct.PyTreeNode):
         )
 
     def keys(self, slots: Array) -> Array:
-        return computed_once(take_few(self.entries, take_few(self.entry_of, slots))[:, :KEY_WORDS])
+        return computed_once(take(self.entries, take(self.entry_of, slots))[:, :KEY_WORDS])
 
-    def _kill(self, entry: Array) -> Self:
+    def _mark_dead(self, entry: Array) -> Self:
         in_base = entry < self.num_slots
         return self.replace(
             base_alive=self.base_alive.remove(only(in_base, entry)),
@@ -137,7 +134,7 @@ class RankIndex(struct.PyTreeNode):
 
     def remove(self, slots: Array) -> Self:
         """Remove `slots`, each distinct and present, or NOWHERE."""
-        return self._kill(computed_once(only(slots != NOWHERE, take_few(self.entry_of, slots))))
+        return self._mark_dead(computed_once(only(slots != NOWHERE, take(self.entry_of, slots))))
 
     def clear(self, where: Array) -> Self:
         base_alive, log_alive = once_if(
@@ -175,14 +172,14 @@ class RankIndex(struct.PyTreeNode):
         index = once_if(full, type(self)._merged, self)
 
         slots = entries[:, KEY_WORDS].astype(jnp.int32)
-        old = computed_once(take_few(index.entry_of, slots))
+        old = computed_once(take(index.entry_of, slots))
         used = index.log_used
         new = index.num_slots + used + iota(n)
         if present:
             slots = after(slots, old)
             entry_of = put(put(index.entry_of, slots, NOWHERE), slots, new, lax.scatter_min)
-            alive = (slots != NOWHERE) & (take_few(entry_of, slots) == new)
-            index = index._kill(only(alive, old))
+            alive = (slots != NOWHERE) & (take(entry_of, slots) == new)
+            index = index._mark_dead(only(alive, old))
         else:
             entry_of, alive = put(index.entry_of, slots, new), slots != NOWHERE
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxreplay._src.xla.arrays import ceil_div, count, iota
 from jaxreplay._src.xla.compat import vary, varying_axes
-from jaxreplay._src.xla.fusion import by_platform, on_one_thread, once_if
+from jaxreplay._src.xla.fusion import by_platform, once_if
 
 _PROBES = 2**16  # a GPU makes so many in one kernel, in about the time of one
 _MOST_BITS = 8  # of an answer, settled by one kernel
@@ -29,7 +29,7 @@ def _by_halving(holds: Holds, sizes: Array, bits: int) -> Array:
     def halve(turn: Array, found: Array) -> Array:
         half = ((sizes >> turn) + 1) >> 1  # of the answers that are still possible
         passes = holds((found + half - 1)[:, None])[:, 0]
-        return on_one_thread(jnp.where(passes, found + half, found))
+        return jnp.where(passes, found + half, found)
 
     found = jnp.zeros_like(sizes)
     # New examples outrank all others, and need no search.

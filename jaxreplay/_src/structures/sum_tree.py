@@ -6,7 +6,7 @@ and the tree is a function of its leaves alone. Its top is cheap to recompute, a
 
 import functools
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +18,21 @@ from jaxreplay._src.structures.noise import Noise, point_in
 from jaxreplay._src.xla.arrays import put, take
 from jaxreplay._src.xla.fusion import (
     by_platform,
-    compiled_whole,
     computed_once,
     in_one_kernel,
+    once_if,
     together,
 )
-from jaxreplay._src.xla.tiles import LANES, at_largest, row_around, sums_before_in_row
+from jaxreplay._src.xla.gathers import LANES, at_largest, row_around, sums_before_in_row
+from jaxreplay._src.xla.ordering import after, touch
 
 _WIDTH, _SHIFT = 16, 4  # siblings fill one cache line
 _TOP = 4096  # the last stored level has at most so many nodes
 
+T = TypeVar("T")
 Combine = Callable[[Array, Array], Array]
-State = tuple[Array, ...]  # of a pass through the levels, with one element for each path
+# A descent, with one element for each draw: the node, its mass, and the stratum's edges within it.
+State = tuple[Array, ...]
 
 
 def _columns(level: Array) -> list[Array]:
@@ -38,7 +41,7 @@ def _columns(level: Array) -> list[Array]:
 
 
 def _by_column(level: Array, parents: Array) -> list[Array]:
-    """The children of `parents`, one gather for each: XLA fuses these, but not a gather of rows."""
+    """The children of `parents`, by one gather for each, which a CPU fuses with what follows."""
     return [take(column, parents) for column in _columns(level)]
 
 
@@ -93,17 +96,30 @@ class Tree(struct.PyTreeNode):
     def leaves(self) -> Array:
         return self.levels[0]
 
-    def with_leaves(self, leaves: Array, changed: Array) -> Self:
-        """The tree over new `leaves`, which differ from the old only at `changed`."""
-        levels = [leaves]
-        state: State = changed, jnp.zeros_like(changed, jnp.float32)
+    def set(self, writes: list[tuple[Array, Any]]) -> Self:
+        """Make the writes in order. Each gives distinct slots, or NOWHERE, and their new leaves."""
+        return self._set([(_after_last_write(slots, self), x) for slots, x in writes])
+
+    def _set(self, writes: list[tuple[Array, Any]]) -> Self:
+        if not writes:
+            return self
+        leaves = functools.reduce(lambda leaves, write: put(leaves, *write), writes, self.leaves)
+        return self._with_leaves(leaves, jnp.concatenate([slots for slots, _ in writes]))
+
+    def clear(self, where: Array) -> Self:
+        return _zeroed_if(where, self)
+
+    def _with_leaves(self, leaves: Array, changed: Array) -> Self:
+        """The tree over new `leaves`, which differ from the old only at the slots `changed`."""
+        levels, nodes = [leaves], changed
         for level in self.levels[1:]:
             assert self.combine is not None
-            state = compiled_whole(functools.partial(_rise, self.combine, levels[-1]), state)
-            levels.append(put(level, state[0], state[1]))
+            nodes, values = _rise(self.combine, levels[-1], nodes)
+            levels.append(put(level, nodes, values))
         return self.replace(levels=tuple(levels))
 
     def _whole(self) -> tuple[list[Array], Array]:
+        """All levels, including those that are not stored, and the root."""
         assert self.combine is not None
         levels = list(self.levels)
         while levels[-1].size > _WIDTH:
@@ -122,21 +138,57 @@ class Tree(struct.PyTreeNode):
         root = jnp.zeros(noise.size, jnp.int32), jnp.full(noise.size, total)
         state: State = (*root, *noise.strata(total, used))
         for stream, level in enumerate(reversed(levels)):
-            descend = functools.partial(_descend, level, noise.uniform(stream))
-            state = compiled_whole(descend, state)
+            state = _descend(level, noise.uniform(stream), state)
         slots, mass, *_ = state
         return slots, mass / total
 
 
-def _rise(combine: Combine, level: Array, state: State) -> State:
-    """From nodes of `level` and their values, to their parents and theirs."""
-    parents = state[0] >> _SHIFT
+class TreePair(struct.PyTreeNode):
+    """A value for each slot and a mass that follows from it, which are written together."""
+
+    values: Tree
+    masses: Tree
+
+    def set(self, writes: list[tuple[Array, Any, Any]]) -> Self:
+        """As `Tree.set`, with slots, their values and their masses."""
+        writes = [(_after_last_write(x, self.values, self.masses), v, m) for x, v, m in writes]
+        values = self.values._set([(slots, value) for slots, value, _ in writes])
+        return type(self)(values, self.masses._set([(slots, mass) for slots, _, mass in writes]))
+
+    def set_to_largest(
+        self, slots: Array, values: Array, mass_of: Callable[[Array], Array]
+    ) -> Self:
+        """Give each of `slots` the largest of the `values` that it comes with, and its mass."""
+        slots, values = together(_after_last_write(slots, self.values, self.masses), values)
+        leaves = put(put(self.values.leaves, slots, 0), slots, values, lax.scatter_max)
+        # A slot that came twice now reads the same value twice, so the order of writes is free.
+        slots, values = together(slots, take(leaves, slots))
+        masses = touch(self.masses, slots)._set([(slots, mass_of(values))])
+        return type(self)(self.values._with_leaves(leaves, slots), masses)
+
+    def clear(self, where: Array) -> Self:
+        return _zeroed_if(where, self)
+
+
+def _after_last_write(slots: Array, *trees: Tree) -> Array:
+    """`slots`, made to depend on each tree's top, so that XLA finishes the last write first."""
+    return after(slots, [tree.levels[-1] for tree in trees if len(tree.levels) > 1])
+
+
+def _zeroed_if(where: Array, trees: T) -> T:
+    # Multiplying works in place. XLA would share fresh zeros between the levels by copying.
+    return once_if(where, lambda trees: jax.tree.map(lambda x: x * 0, trees), trees)
+
+
+def _rise(combine: Combine, level: Array, nodes: Array) -> tuple[Array, ...]:
+    """The parents of these `nodes` of `level`, and their new values."""
+    parents = nodes >> _SHIFT
     children = by_platform(level, parents, cpu=_by_column, tpu=_by_row, default=_by_offset)
     return together(parents, functools.reduce(combine, children))
 
 
 def _descend(level: Array, uniform: Array, state: State) -> State:
-    """From nodes, their masses and the strata's edges within them, to the same in `level`."""
+    """Take each draw from its node to one of that node's children in `level`."""
     node, mass, low, high = state
     point = point_in(low, high, mass, uniform)
 

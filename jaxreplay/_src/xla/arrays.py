@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxreplay._src.xla.compat import TRANSPOSES_FOR_SHARED_INDICES
+from jaxreplay._src.xla.compat import TRANSPOSES_FOR_SHARED_INDICES, wrap_key_data
 
 T = TypeVar("T")
 # Fills the unused places of a fixed-size list of indices. It lies past the end of every array, so
@@ -106,8 +106,26 @@ def last_of_each(index: Array) -> Array:
     return put(index, source, only(last, ordered))
 
 
+def last_position(index: Array) -> Array:
+    """For each element of a flat `index`, the position of the last that equals it."""
+    ordered, source = lax.sort((index, iota(index.size)), num_keys=1, is_stable=True)
+    is_last = ordered != jnp.append(ordered[1:], jnp.int32(-1))
+    return put(
+        index, source, take(source, lax.cummin(only(is_last, iota(index.size)), reverse=True))
+    )
+
+
 def is_key(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def key_bits(x: Any) -> Any:
+    """Keys as their bits, and any other array as it is."""
+    return jax.random.key_data(x) if is_key(x.dtype) else x
+
+
+def from_key_bits(bits: Any, dtype: Any) -> Any:
+    return wrap_key_data(bits, dtype) if is_key(dtype) else bits
 
 
 def is_narrow_float(dtype: Any) -> bool:

@@ -21,10 +21,6 @@ _VERSION = jax.__version_info__
 
 # Whether a CPU transposes a batched array to read or write it at indices that are not batched.
 TRANSPOSES_FOR_SHARED_INDICES = _VERSION < (0, 9)
-# Whether the CPU compiler turns a small loop into one function, on one thread.
-COMPILES_LOOPS_WHOLE = _VERSION >= (0, 12)
-# Whether it leaves a gather of a batch's rows on one thread, where reading ahead pays.
-GATHERS_ON_ONE_THREAD = _VERSION >= (0, 12)
 # Names for the schedule that reuses memory, and so chains a CPU's kernels; the newest first.
 _CHAINED: tuple[dict[str, Any], ...] = (
     {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"},
@@ -148,7 +144,7 @@ def wrap_key_data(bits: Array, dtype: Any) -> Array:
 
 
 def enable_x64(on: bool) -> contextlib.AbstractContextManager[Any]:
-    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(on)  # type: ignore[attr-defined]
+    return (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(on)
 
 
 def is_tracing() -> bool:

@@ -1,6 +1,5 @@
 """Steers how XLA cuts work into kernels. Nothing here changes any value."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,12 +9,10 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxreplay._src.xla.arrays import NOWHERE, count, put, take
-from jaxreplay._src.xla.compat import COMPILES_LOOPS_WHOLE, cache_breaks_loops, vary, varying_axes
+from jaxreplay._src.xla.arrays import NOWHERE, put
+from jaxreplay._src.xla.compat import cache_breaks_loops, vary, varying_axes
 
 T = TypeVar("T")
-_LITTLE = 4096  # elements
-_SHORT_SUM = 32  # terms
 
 
 def computed_once(value: T) -> T:
@@ -59,7 +56,10 @@ counters_in_one_kernel.def_vmap(lambda _, batched, *counters: (counters, tuple(b
 
 @jax.jit
 def together(*arrays: Array) -> tuple[Array, ...]:
-    """`in_one_kernel`, on a CPU, where XLA would repeat their cheap parts in every later kernel."""
+    """`in_one_kernel`, on a CPU, where XLA would repeat their cheap parts in every later kernel.
+
+    Without it, a proportional step takes about ten times as long to compile.
+    """
     return by_platform(*arrays, cpu=in_one_kernel, default=lambda *same: same)
 
 
@@ -68,7 +68,7 @@ def in_memory(value: Array) -> Array:
     """Integers, unchanged, and on a CPU written to memory before anything uses them.
 
     That compiler drops barriers and fuses through nearly everything, but not through a scatter,
-    even one of nothing.
+    even one of nothing. Without it, a uniform step takes 1.3 to 1.5 times as long.
     """
     nowhere = jnp.array([NOWHERE, NOWHERE - 1], jnp.int32)
     return by_platform(
@@ -80,75 +80,16 @@ def in_memory(value: Array) -> Array:
 in_memory.def_vmap(lambda _, batched, value: (in_memory(value), batched[0]))
 
 
-def on_one_thread(value: Array) -> Array:
-    """`value`, unchanged. If it is small, a CPU computes it in one kernel on the calling thread.
-
-    XLA splits any kernel that reads from a large array between threads, however little it reads,
-    and the hand-over costs more than the work. It does not split a kernel that ends in an update
-    of a slice.
-    """
-    if not 1 < value.size <= _LITTLE or not value.ndim:
-        return value
-
-    def through_an_update(value: Array) -> Array:
-        room = lax.broadcasted_iota(value.dtype, (len(value) + 1, *value.shape[1:]), 0)
-        start = (np.int32(0),) * value.ndim
-        return lax.dynamic_update_slice(room, value, start)[: len(value)]
-
-    return by_platform(value, cpu=through_an_update, default=lambda same: same)
-
-
-def column_counts(flags: Array) -> Array:
-    """`count(flags, 0)`. A CPU writes out all the terms of a long sum, so it first adds eighths."""
-    if len(flags) <= _SHORT_SUM or len(flags) % 8:
-        return count(flags, 0)
-
-    def by_eighths(flags: Array) -> Array:
-        eighths = jnp.split(flags.astype(jnp.int32), 8)
-        return in_memory(functools.reduce(lax.add, eighths)).sum(0, dtype=jnp.int32)
-
-    return by_platform(flags, cpu=by_eighths, default=lambda flags: count(flags, 0))
-
-
-def take_few(array: Array, index: Array) -> Array:
-    """`take`, for a few places in a large array."""
-    return on_one_thread(take(array, index))
-
-
-def compiled_whole(step: Callable[[T], T], state: T) -> T:
-    """`step(state)`. On a CPU it is a loop of one turn, which XLA compiles as one function.
-
-    That function can be vectorized, and uses one thread. Before JAX 0.12, a loop only adds cost.
-    """
-    if not COMPILES_LOOPS_WHOLE:
-        return step(state)
-    step = jax.jit(step)  # traced once for both platforms
-    return by_platform(
-        state, cpu=lambda x: once_if(lax.optimization_barrier(True), step, x), default=step
-    )
-
-
 def side_by_side(columns: list[Array], spare: int = 0) -> Array:
     """Concatenate along axis 1, bit for bit, and add `spare` zeros.
 
     A TPU concatenates by padding and taking maxima, which would change a float's NaN payload.
     """
     if spare:
-        # XLA turns one array and one block of zeros into a pad, which is slow on a CPU.
-        return by_platform(
-            columns,
-            cpu=lambda x: computed_once(
-                jnp.concatenate([*x, _zeros(x[0], 1), _zeros(x[0], spare - 1)], 1)
-            ),
-            default=lambda x: side_by_side([*x, _zeros(x[0], spare)]),
-        )
+        columns = [*columns, jnp.zeros((len(columns[0]), spare), columns[0].dtype)]
     if len(columns) == 1 or columns[0].dtype != np.float32:
         return jnp.concatenate(columns, 1)
     return by_platform(columns, tpu=_by_bits, default=lambda x: jnp.concatenate(x, 1))
-
-
-def _zeros(like: Array, width: int) -> Array:
-    return jnp.zeros((len(like), width), like.dtype)
 
 
 @jax.custom_jvp

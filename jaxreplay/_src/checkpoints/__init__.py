@@ -1,0 +1,1 @@
+"""`save` and `load`: a buffer's content in files."""

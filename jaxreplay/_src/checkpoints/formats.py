@@ -1,0 +1,93 @@
+"""The names in a checkpoint, and their meanings. docs/checkpoints.md describes them."""
+
+import re
+from typing import Any
+
+from jaxreplay._src.buffers import rows
+from jaxreplay._src.buffers.base import Buffer
+from jaxreplay._src.inputs.spec import Leaf, Spec
+
+Settings = dict[str, Any]  # flat, with JSON values
+VMAPPED = "the vmapped axes"
+
+# These are written only where they differ from their defaults, which older files imply.
+_DEFAULTS = {
+    "keep_final_obs": False,
+    "align": "time",
+    "evict": "oldest",
+    "by": None,
+    "priority_from": "max",
+}
+
+
+def settings(buffer: Buffer) -> Settings:
+    """What a checkpoint and `like` must agree on."""
+    found: Settings = {VMAPPED: list(rows.Members.of(buffer).vmapped_axes)}
+    pools = list(map(_pool_settings, rows.arguments_of(buffer)))
+    if names := rows.pool_names(buffer):
+        found |= {"storage": "mixture", "pools": list(names)}
+        for name, own in zip(names, pools, strict=True):
+            found |= {f"pool {name!r}, {key}": x for key, x in own.items()}
+        return found
+    found, (whole,) = found | pools[0], rows.settings(buffer)
+    if whole.axis_name is not None:
+        found |= {"shards": whole.shards, "capacity": whole.capacity * whole.shards}
+    return found
+
+
+def _pool_settings(given: dict[str, Any]) -> Settings:
+    found = {name: x for name, x in given.items() if (name, x) not in _DEFAULTS.items()}
+    leaves = found.pop("spec")
+    if "stacks" in found:
+        found["frame_stack"] = list(found.pop("stacks"))
+    if "end_leaves" in found:
+        flags = found.pop("end_leaves")
+        found["episode_end"] = flags and [leaves[i].path for i in flags]
+    return found | {f"leaf {i}": _spelled(leaf) for i, leaf in enumerate(leaves)}
+
+
+def _spelled(leaf: Leaf) -> str:
+    return f"{leaf.path or 'the example'}: {leaf.dtype}{list(leaf.shape)}"
+
+
+def by_pool(settings: Settings) -> dict[str, Settings]:
+    """Each pool's settings, under the prefix of its arrays' names."""
+    if settings["storage"] != "mixture":
+        return {"": {key: x for key, x in settings.items() if key != VMAPPED}}
+    heads = [f"pool {name!r}, " for name in settings["pools"]]
+    return {
+        f"pools-{i}-": {k.removeprefix(head): x for k, x in settings.items() if k.startswith(head)}
+        for i, head in enumerate(heads)
+    }
+
+
+def leaves_of(settings: Settings) -> list[Leaf]:
+    """The leaves of one pool's example, with their dtypes as names."""
+    leaves: list[Leaf] = []
+    while (spelled := settings.get(f"leaf {len(leaves)}")) is not None:
+        if not (match := re.fullmatch(r"(?s)(.*): (\S+)\[([\d, ]*)\]", spelled)):
+            raise ValueError(f"the manifest is damaged: {spelled!r} describes no leaf.")
+        path, shape = match[1], tuple(map(int, re.findall(r"\d+", match[3])))
+        leaves.append(Leaf("" if path == "the example" else path, shape, match[2]))
+    return leaves
+
+
+def row_names(stored: Spec, settings: Settings) -> list[str]:
+    """For each leaf of the table, the array that holds it: the number is that of its setting."""
+    paths: list[str | None] = [leaf.path for leaf in leaves_of(settings)]
+    names = []
+    for leaf in stored.leaves:
+        names.append(f"rows-{(i := paths.index(leaf.path))}")
+        paths[i] = None  # a key with a dot can make two paths alike
+    return names
+
+
+def differences(saved: Settings, wanted: Settings) -> list[str]:
+    def shown(settings: Settings, key: str) -> str:
+        return repr(settings.get(key, _DEFAULTS.get(key.rpartition(", ")[2])))
+
+    return [
+        f"{key} is {shown(saved, key)} in the checkpoint but {shown(wanted, key)} in `like`"
+        for key in saved | wanted
+        if saved.get(key) != wanted.get(key)
+    ]

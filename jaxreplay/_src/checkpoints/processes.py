@@ -1,0 +1,54 @@
+"""Keeps the processes that share a buffer in step, also when one of them fails."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxreplay._src.buffers.rows import Members
+
+_LONGEST = 64  # bytes in a word
+
+
+class Team(NamedTuple):
+    """A buffer on one process's own devices has a team of one, even in a distributed run."""
+
+    shared: bool
+
+    @classmethod
+    def of(cls, members: Members) -> Self:
+        if members.sharding is None or members.sharding.is_fully_addressable:
+            return cls(shared=False)
+        devices: Any = members.sharding.device_set
+        holders = sorted({device.process_index for device in devices})
+        if len(holders) < jax.process_count():
+            raise ValueError(
+                f"this buffer lies in the processes {holders}, but save and load need a mesh that "
+                f"spans all {jax.process_count()} processes of the run, or only one."
+            )
+        return cls(shared=True)
+
+    @property
+    def leads(self) -> bool:
+        return not self.shared or jax.process_index() == 0
+
+    def gather(self, word: str) -> list[str]:
+        """Every process's word, the leader's first."""
+        if not self.shared:
+            return [word]
+        own = np.frombuffer(word.encode().ljust(_LONGEST), np.uint8)
+        return [bytes(x).decode().strip() for x in multihost_utils.process_allgather(own)]
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for all at the end of the block, and fail everywhere if it failed anywhere."""
+        try:
+            yield
+        except Exception:
+            self.gather("failed")
+            raise
+        if "failed" in (words := self.gather("done")):
+            raise OSError(f"process {words.index('failed')} failed; its own error says why.")

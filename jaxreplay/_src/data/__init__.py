@@ -1,0 +1,1 @@
+"""Moves rows from data sets, buffers and memories into buffers and memories."""

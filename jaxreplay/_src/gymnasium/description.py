@@ -1,0 +1,130 @@
+"""What an environment needs of the buffer that stores its steps."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import gymnasium
+import jax
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from jaxreplay._src.buffers.rows import Settings
+from jaxreplay._src.constructors import transition_buffer
+from jaxreplay._src.frames import autoreset_mode
+from jaxreplay._src.gymnasium import spaces
+from jaxreplay._src.inputs.casts import as_array
+from jaxreplay._src.inputs.signature import Autoreset
+from jaxreplay._src.inputs.spec import Shape, Spec
+from jaxreplay._src.records import PyTree, Step
+
+_OPTIONS = {"autoreset", "extras", "reward", *(transition_buffer.__kwdefaults__ or ())}
+
+
+class Description(NamedTuple):
+    obs_space: gymnasium.Space  # of one environment
+    action_space: gymnasium.Space
+    envs: Shape  # `()` for a single environment, and `(num_envs,)` for a vector of them
+    autoreset: Autoreset
+
+    @classmethod
+    def of(cls, env: Any, autoreset: Any = None) -> Self:
+        """Only a vector environment that does not tell its mode needs `autoreset`."""
+        if isinstance(env, VectorEnv):
+            # Vectors of one class of environment share their metadata, where the last one wins.
+            told = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
+            own = env.single_observation_space, env.single_action_space
+            return cls(*own, (env.num_envs,), _mode(autoreset, told))
+        if not isinstance(env, gymnasium.Env):
+            raise TypeError(
+                f"env must be what gymnasium.make or make_vec returns, got {type(env).__name__}. "
+                f"For other environments, add jaxreplay.Step's to a ReplayMemory yourself."
+            )
+        layer: Any = env
+        while not isinstance(layer, gymnasium.wrappers.Autoreset) and layer is not env.unwrapped:
+            layer = layer.env
+        told = "manual" if layer is env.unwrapped else "next_step"
+        return cls(env.observation_space, env.action_space, (), _mode(autoreset, told))
+
+    def example(self, reward: PyTree = 0.0, extras: Mapping[str, PyTree] | None = None) -> Step:
+        if not isinstance(extras, Mapping | None):
+            raise TypeError(
+                f"extras must map keys of info to examples, as in {{'is_success': False}}, got "
+                f"{extras!r}."
+            )
+        obs, action = (
+            spaces.example(self.obs_space, "obs"),
+            spaces.example(self.action_space, "action"),
+        )
+        reward, extras = jax.tree.map(
+            lambda x: as_array(x, "reward or extras"),
+            (reward, dict(extras) if extras else None),
+            is_leaf=lambda x: isinstance(x, list),
+        )
+        reward = jax.tree.map(lambda x: x.astype(float) if x.dtype.kind in "biu" else x, reward)
+        final_obs = None if self.autoreset == "next_step" else obs
+        return Step(obs, action, reward, False, False, final_obs, extras)
+
+    def checked(self, settings: Settings) -> Step:
+        """The abstract example of a buffer with these settings, or an error if it does not fit."""
+        wanted = {
+            "storage": "transitions",
+            "num_envs": int(np.prod(self.envs)),
+            "autoreset": self.autoreset,
+        }
+        found = {
+            "storage": settings.storage,
+            "num_envs": settings.lanes,
+            "autoreset": settings.autoreset,
+        }
+        step = settings.example.abstract()
+        if wanted == found:
+            own = {"reward": None, "extras": None, "discount": None}
+            wanted, found = (_shapes(x.replace(**own)) for x in (self.example(), step))
+            if not isinstance(step.extras, Mapping | None):
+                wanted["extras"], found["extras"] = "a dict", type(step.extras).__name__
+        for name in wanted | found:
+            if wanted.get(name) != found.get(name):
+                raise ValueError(
+                    f"the memory does not fit the environment, which needs {name}: "
+                    f"{wanted.get(name)}, where the memory has {found.get(name)}. Build it with "
+                    f"jaxreplay.gymnasium.make_buffer(env, capacity), and fill it with "
+                    f"jaxreplay.transfer or from_dataset(data, into=memory)."
+                )
+        return step
+
+
+def _shapes(step: Step) -> dict[str, Any]:
+    return {leaf.path: f"shape {leaf.shape}" for leaf in Spec.of(step).leaves}
+
+
+def _mode(given: Any, told: Any) -> Autoreset:
+    if given is None and told is None:
+        raise ValueError(
+            "this vector environment has no metadata['autoreset_mode']. Pass "
+            "autoreset='next_step', 'same_step' or 'manual'."
+        )
+    if given is not None and told is not None and autoreset_mode(given) != autoreset_mode(told):
+        raise ValueError(
+            f"autoreset={given!r}, but this environment's mode is {autoreset_mode(told)!r}. Leave "
+            f"it out, or make the environment with another autoreset_mode."
+        )
+    return autoreset_mode(told if given is None else given)
+
+
+def buffer_arguments(env: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The keywords for `transition_buffer`, all but the capacity."""
+    if unknown := sorted(options.keys() - _OPTIONS):
+        raise TypeError(
+            f"there is no option {unknown[0]!r}. record and make_buffer store transitions, read "
+            f"the rest from the environment, and take {', '.join(sorted(_OPTIONS))}; record also "
+            f"store and seed. For windows, add steps to ReplayMemory(jaxreplay.sequence_buffer, "
+            f"...) yourself."
+        )
+    options = dict(options)
+    own = Description.of(env, options.pop("autoreset", None))
+    example = own.example(options.pop("reward", 0.0), options.pop("extras", None))
+    return options | {
+        "example": example,
+        "num_envs": int(np.prod(own.envs)),
+        "autoreset": own.autoreset,
+    }

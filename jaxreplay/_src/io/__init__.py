@@ -1,1 +1,0 @@
-"""Files, data sets, and moving contents between buffers."""

@@ -1,0 +1,148 @@
+"""Several samplers over one storage."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+
+from jaxreplay._src.inputs import arguments
+from jaxreplay._src.sampling.base import Sampler, Selector, check_sampler, sampler_from_settings
+from jaxreplay._src.sampling.prioritized import Offered, Prioritized
+from jaxreplay._src.sampling.recent import Recent
+from jaxreplay._src.sampling.uniform import Uniform
+from jaxreplay._src.slots import Changes, Population
+from jaxreplay._src.structures.noise import Noise
+from jaxreplay._src.structures.shares import allot, expected_rows, interleaving
+from jaxreplay._src.xla.arrays import iota, take
+
+
+@struct.dataclass
+class Blend(Sampler):
+    """Several samplers over one storage, each of which fills a share of every batch.
+
+    An example's probability is the sum of its probabilities under the members, by their shares,
+    whichever of them drew it. **The weights correct towards uniform.** To keep a tilt, such as one
+    towards recent examples, pass `beta=0` to `sample`.
+
+    Attributes:
+        members: Pairs of a share and a sampler. Shares are relative, and may be traced. If a member
+            has nothing to draw, the others take its share. At most one member is a `Recent`, and
+            at most one keeps priorities, which the updates of all rows reach.
+
+    Example:
+        >>> sampler = jaxreplay.Blend([(0.5, jaxreplay.Uniform()), (0.5, jaxreplay.Recent(1))])
+        >>> buffer = jaxreplay.item_buffer(0, 4, sampler=sampler).add(jnp.arange(4))
+        >>> buffer.peek(4).probability.tolist()
+        [0.125, 0.125, 0.125, 0.625]
+    """
+
+    members: Sequence[tuple[Any, Sampler]]
+
+    def _selector(self, population: Population, delayed_rows: int) -> Selector:
+        pairs = self.members if isinstance(self.members, Sequence) else ()
+        if not pairs or not all(isinstance(x, Sequence) and len(x) == 2 for x in pairs):
+            raise TypeError(
+                f"Blend takes a list of (share, sampler) pairs, such as [(0.9, Proportional()), "
+                f"(0.1, Uniform())], got {self.members!r}."
+            )
+        shares, samplers = zip(*pairs, strict=True)
+        for sampler in samplers:
+            check_sampler(sampler)
+            if isinstance(sampler, Blend):
+                raise ValueError("a Blend cannot hold a Blend. List all the members in one.")
+            if isinstance(sampler, Uniform) and sampler.replace is False:
+                raise ValueError(
+                    "a Blend cannot hold Uniform(replace=False), since another member could draw "
+                    "the same example. Use Uniform()."
+                )
+        if sum(isinstance(x, Recent) for x in samplers) > 1:
+            raise ValueError("a Blend takes at most one Recent. Use a mixture of two buffers.")
+        members = tuple(x._selector(population, delayed_rows) for x in samplers)
+        if sum(x.prioritized is not None for x in members) > 1:
+            raise ValueError(
+                "a Blend takes at most one sampler that keeps priorities. Join two rules in a "
+                "Custom, or use a mixture of two buffers."
+            )
+        return BlendSelector(members, _checked_shares(len(members), shares))
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any]) -> Sampler:
+        return cls([(1, sampler_from_settings(dict(x))) for x in settings.pop("members")])
+
+
+def _checked_shares(members: int, shares: Any) -> Array:
+    is_list = isinstance(shares, Sequence) or getattr(shares, "ndim", 0) == 1
+    if not is_list or len(shares) != members:
+        raise ValueError(
+            f"shares must be a list of {members}, one for each member, got {shares!r}."
+        )
+    return arguments.shares(dict(enumerate(shares)))
+
+
+class BlendSelector(Selector):
+    members: tuple[Selector, ...]
+    shares: Array  # float32[members]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"sampler": "Blend", "members": [x.settings for x in self.members]}
+
+    def _each(self, change: Callable[[Selector], Selector]) -> Self:
+        return self.replace(members=tuple(map(change, self.members)))
+
+    def apply_changes(self, changes: Changes, offered: Offered | None) -> Self:
+        return self._each(lambda member: member.apply_changes(changes, offered))
+
+    def _supplies(self, population: Population, batch_size: int) -> Array:
+        return jnp.stack([x.supply(population, batch_size) for x in self.members])
+
+    def supply(self, population: Population, batch_size: int) -> Array:
+        return self._supplies(population, batch_size).max()
+
+    def draw(self, noise: Noise, population: Population, used: Array | None) -> tuple[Array, Array]:
+        n, supplies = noise.size, self._supplies(population, noise.size)
+        counts = allot(noise.uniform(0)[0], self.shares, supplies, n if used is None else used)
+        draws = [x.draw(noise.fork(i), population, counts[i]) for i, x in enumerate(self.members)]
+        _, picks = interleaving(counts, noise.permutation() if used is None else iota(n))
+        slots = take(jnp.concatenate([slots for slots, _ in draws]), picks)
+        return slots, self.ratio(slots, population)
+
+    def ratio(self, slots: Array, population: Population) -> Array:
+        shares = expected_rows(self.shares, self._supplies(population, 1), 1)
+        ratios = (shares[i] * x.ratio(slots, population) for i, x in enumerate(self.members))
+        return functools.reduce(jnp.add, ratios)
+
+    def top(self, k: int, population: Population) -> Array:
+        return (self.prioritized or self.members[0]).top(k, population)
+
+    @property
+    def prioritized(self) -> Prioritized | None:
+        return next((x.prioritized for x in self.members if x.prioritized is not None), None)
+
+    def with_prioritized(self, part: Prioritized) -> Self:
+        return self._each(lambda member: member if member.prioritized is None else part)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        own = {"shares": functools.partial(_checked_shares, len(self.members))}
+        return own | {name: check for x in self.members for name, check in x.options.items()}
+
+    def with_options(self, options: Any, population: Population) -> Self:
+        new = self._each(lambda member: member.with_options(options, population))
+        return new.replace(shares=options.get("shares", self.shares))
+
+    def clear(self, where: Array) -> Self:
+        return self._each(lambda member: member.clear(where))
+
+    # No two members have state of the same name, since there is at most one of each kind.
+
+    def export(self, population: Population) -> dict[str, Array]:
+        states = (member.export(population) for member in self.members)
+        return {"shares": self.shares} | {name: x for own in states for name, x in own.items()}
+
+    def restore(self, state: dict[str, Array], population: Population) -> Self:
+        new = self._each(lambda member: member.restore(state, population))
+        return new.replace(shares=state["shares"])

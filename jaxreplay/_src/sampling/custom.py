@@ -1,0 +1,216 @@
+"""A priority rule of the user's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+
+from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.records import PyTree
+from jaxreplay._src.sampling.base import Sampler, Selector
+from jaxreplay._src.sampling.prioritized import Prioritized, decode, encode
+from jaxreplay._src.sampling.proportional import MASS_CEILING, MASS_FLOOR, ByMass
+from jaxreplay._src.slots import Changes, Population
+from jaxreplay._src.structures.sum_tree import Tree
+from jaxreplay._src.structures.summaries import by_slot, put_each
+from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, saturating_add, take, zero_unless
+from jaxreplay._src.xla.assertions import expect
+
+
+@struct.dataclass
+class Custom(Sampler):
+    """Draws in proportion to a mass that you define, by three pure functions of one example.
+
+    Each example has a state, which is any pytree of arrays of fixed shapes. **An example of mass 0
+    is never drawn.** Other masses are kept between 1e-14 and 1e14. A negative or non-finite mass
+    counts in `rejected_priorities`, and leaves the old state and mass, or 0 for a new example.
+
+    Attributes:
+        init: `(priority) -> state`, for an example that becomes drawable. The priority keeps its
+            sign. If `add` was given none, it is the largest magnitude seen, starting from 1.
+        update: `(state, priority, count) -> state`, once for each example that an
+            `update_priorities` names. `count` is how many rows named it, and `priority` is the
+            largest of theirs in magnitude, and the positive one in a tie.
+        mass: `(state, params) -> float`. It is what `priorities` and `top` go by.
+        params: Any pytree of arrays, which may be traced. `with_sampler` changes it.
+
+    Example:
+        >>> twice = jaxreplay.Custom(
+        ...     init=lambda priority: 0,
+        ...     update=lambda uses, priority, count: uses + count,
+        ...     mass=lambda uses, params: jnp.where(uses < 2, 1.0, 0.0))
+        >>> buffer = jaxreplay.item_buffer(0, 4, sampler=twice).add(jnp.array([7, 8]))
+        >>> buffer = buffer.update_priorities(buffer.index_of([0, 0]), jnp.ones(2))
+        >>> buffer.sample(jax.random.key(0), 3).data.tolist()
+        [8, 8, 8]
+        >>> buffer.sampler_state(buffer.index_of([0, 1])).tolist()
+        [2, 0]
+    """
+
+    init: Callable[[Array], PyTree] = struct.field(pytree_node=False)
+    update: Callable[[PyTree, Array, Array], PyTree] = struct.field(pytree_node=False)
+    mass: Callable[[PyTree, PyTree], Any] = struct.field(pytree_node=False)
+    params: PyTree = None
+
+    def _selector(self, population: Population, delayed_rows: int) -> Selector:
+        for name in "init", "update", "mass":
+            if not callable(function := getattr(self, name)):
+                raise TypeError(f"Custom's {name} must be a function, got {function!r}.")
+        params_spec = None if self.params is None else Spec.of(self.params, "params")
+        params = None if params_spec is None else _checked_params(params_spec, self.params)
+        spec = self._state_spec(params)
+        states = spec.unflatten(
+            jnp.zeros((population.num_slots, *x.shape), x.dtype) for x in spec.leaves
+        )
+        masses = Tree.of(jnp.zeros(population.num_slots, jnp.float32), lax.add)
+        shared, rule = Prioritized._initial(delayed_rows), self.replace(params=None)  # type: ignore[attr-defined]
+        return CustomSelector(*shared, states, masses, params, rule, spec, params_spec)
+
+    def _state_spec(self, params: PyTree) -> Spec:
+        """Trace the three functions once, so that a fault in them shows before anything is held."""
+        priority, uses = (jax.ShapeDtypeStruct((), x) for x in (jnp.float32, jnp.int32))
+        spec = Spec.of(jax.eval_shape(self.init, priority), "what Custom's init returns")
+        updated = jax.eval_shape(self.update, spec.abstract(), priority, uses)
+        if (came := Spec.of(updated, "what Custom's update returns")) != spec:
+            raise TypeError(
+                f"Custom's update must return the structure, shapes and dtypes that init does, "
+                f"{spec}, got {came}. A Python 0 is an integer, and 0.0 a float."
+            )
+        mass = jax.eval_shape(self.mass, spec.abstract(), params)
+        if getattr(mass, "shape", None) != () or jnp.issubdtype(mass.dtype, jnp.complexfloating):
+            raise TypeError(
+                f"Custom's mass is for one example, and must return a real scalar, got {mass}."
+            )
+        return spec
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any]) -> Sampler:
+        raise ValueError("its sampler is a Custom, whose functions no checkpoint holds.")
+
+
+def _checked_params(spec: Spec, params: PyTree) -> PyTree:
+    params, axes = spec.conform(params, "params")
+    if axes:
+        raise ValueError(f"params has the extra leading axes {axes}. To sweep, use vmap.")
+    return jax.tree.map(lambda x: jnp.array(lax.stop_gradient(x), x.dtype), params)
+
+
+class CustomSelector(ByMass):
+    by_slot: PyTree  # [slots, ...]: the examples' states
+    masses: Tree
+    params: PyTree
+    rule: Custom = struct.field(pytree_node=False)  # without its params
+    spec: Spec = struct.field(pytree_node=False)  # of one state
+    params_spec: Spec | None = struct.field(pytree_node=False)
+
+    KEEPS_SIGN = True
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {"sampler": "Custom", "state": repr(self.spec), "params": repr(self.params_spec)}
+
+    @property
+    def _masses(self) -> Tree:
+        return self.masses
+
+    @property
+    def state_spec(self) -> Spec:
+        return self.spec
+
+    def states(self, slots: Array) -> PyTree:
+        return jax.tree.map(lambda x: take(x, slots), self.by_slot)
+
+    def priorities(self, slots: Array) -> Array:
+        return take(self.masses.leaves, slots)
+
+    def supply(self, population: Population, batch_size: int) -> Array:
+        return (self.masses.root > 0).astype(jnp.int32) * batch_size
+
+    def _mass_of(self, states: PyTree) -> tuple[Array, Array]:
+        """The masses, and which are sound. The others are 0."""
+        mass = lax.stop_gradient(jax.vmap(self.rule.mass, (0, None))(states, self.params))
+        mass = mass if mass.dtype == jnp.float64 else mass.astype(jnp.float32)
+        is_sound = jnp.isfinite(mass) & (mass >= 0)
+        mass = jnp.where(is_sound & (mass > 0), jnp.clip(mass, MASS_FLOOR, MASS_CEILING), 0)
+        return mass.astype(jnp.float32), is_sound
+
+    def _judged(self, states: PyTree, counts: Array) -> tuple[Self, Array, Array]:
+        """`_mass_of`, with the faults among those that `counts` marks counted as rejected."""
+        mass, is_sound = self._mass_of(states)
+        expect(is_sound | ~counts, "Custom's mass gave a negative, NaN or infinite value")
+        num_rejected = saturating_add(self.num_rejected, count(counts & ~is_sound))
+        return self.replace(num_rejected=num_rejected), mass, is_sound
+
+    def _first_states(self, priorities: Array, states: PyTree) -> PyTree:
+        return jax.vmap(self.rule.init)(priorities) if states is None else states
+
+    def first_priorities(self, priorities: Array, states: PyTree) -> Array:
+        return self._mass_of(self._first_states(priorities, states))[0]
+
+    def assign(self, slots: Array, priorities: Array, states: PyTree) -> Self:
+        return self._open([], slots, self._first_states(priorities, states))
+
+    def _open(self, closing: list[tuple[Array, Any]], slots: Array, states: PyTree) -> Self:
+        new, mass, _ = self._judged(states, slots != NOWHERE)
+        masses = self.masses.set([*closing, (slots, mass)])
+        return new.replace(by_slot=put_each(self.by_slot, slots, states), masses=masses)
+
+    def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
+        closing = [] if changes.closed is None or changes.reused else [(changes.closed, 0)]
+        if changes.opened is None or priorities is None:
+            return self.replace(masses=self.masses.set(closing))
+        return self._open(closing, changes.opened, self._first_states(priorities, None))
+
+    def _update(self, slots: Array, priorities: Array) -> Self:
+        slots, largest, uses = by_slot(slots, encode(priorities))
+        states = jax.vmap(self.rule.update)(self.states(slots), decode(largest), uses)
+        new, mass, is_sound = self._judged(states, slots != NOWHERE)
+        slots = only(is_sound, slots)
+        masses = self.masses.set([(slots, mass)])
+        return new.replace(by_slot=put_each(self.by_slot, slots, states), masses=masses)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        spec = self.params_spec
+        return {} if spec is None else {"params": functools.partial(_checked_params, spec)}
+
+    def with_options(self, options: Any, population: Population) -> Self:
+        if "params" not in options or self.params_spec is None:
+            return self
+        is_open = population.is_open(iota(population.num_slots))
+        new, mass, is_sound = self.replace(params=options["params"])._judged(self.by_slot, is_open)
+        mass = jnp.where(is_open & is_sound, mass, self.masses.leaves[: is_open.size])
+        return new.replace(masses=Tree.of(mass, lax.add))
+
+    def clear(self, where: Array) -> Self:
+        return super().clear(where).replace(masses=self.masses.clear(where))
+
+    def export(self, population: Population) -> dict[str, Array]:
+        states = zero_unless(population.is_open(iota(population.num_slots)), self.by_slot)
+        state = super().export(population) | {
+            "priority": self.masses.leaves[: population.num_slots]
+        }
+        for name, tree in ("state", states), ("params", self.params):
+            state |= {f"{name}-{i}": x for i, x in enumerate(jax.tree.leaves(tree)) if x.size}
+        return state
+
+    def restore(self, state: dict[str, Array], population: Population) -> Self:
+        def tree(name: str, spec: Spec, axes: tuple[int, ...]) -> PyTree:
+            return spec.unflatten(
+                jnp.zeros(axes + x.shape, x.dtype) if 0 in x.shape else state[f"{name}-{i}"]
+                for i, x in enumerate(spec.leaves)
+            )
+
+        return (
+            super()
+            .restore(state, population)
+            .replace(
+                by_slot=tree("state", self.spec, (population.num_slots,)),
+                masses=Tree.of(state["priority"], lax.add),
+                params=self.params_spec and tree("params", self.params_spec, ()),
+            )
+        )

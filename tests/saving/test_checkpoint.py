@@ -1,0 +1,364 @@
+"""Saving and loading."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import chex
+import flax.serialization
+import jax
+import jax.numpy as jnp
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from jax.sharding import AxisType
+
+import jaxreplay as jr
+from jaxreplay._src.buffers.members import Members
+from jaxreplay._src.checkpoints import tables
+from jaxreplay._src.checkpoints.checkpoint import Outside, load_split, save_split
+from tests.saving.checkpoint_cases import (
+    CASES,
+    FIXTURES,
+    SAVED,
+    Exotic,
+    abstract,
+    future,
+    with_history,
+)
+from tests.support.checks import assert_close
+from tests.support.draws import KEY, keys, row
+from tests.support.items import LINEAR, holding
+from tests.support.kinds import KINDS, SAMPLERS, Transitions, filled
+from tests.support.meshes import make_mesh
+from tests.support.pages import ROOT
+from tests.support.spellings import enable_x64
+
+ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu"}
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("name", SAVED)
+def test_the_files_of_every_format_still_load(name):
+    """This test and its files are a promise to users."""
+    path = FIXTURES / name
+    seen = future(path.name, jr.load(path, abstract(path.name)))
+    with np.load(path.with_suffix(".npz")) as wanted:
+        assert_close({key: seen[key] for key in wanted}, dict(wanted))
+
+
+def test_format_1_counts_the_rows_ever_written_as_added():
+    assert jr.load(FIXTURES / "format1" / "items").added == 4 * 3 * 2
+
+
+def test_format_1_windows_of_one_step_learn_where_episodes_start():
+    """Two environments of 4 rows. One took steps 0 to 5, the other 10 to 12; 3 and 12 are ends."""
+    buffer = jr.load(FIXTURES / "format1_one_step")
+    buffer = buffer.add({"id": np.array([6, 13]), "done": np.zeros(2, bool)})
+    index = buffer.index_of(np.arange(8))
+    starts = buffer.get(index).data["id"][buffer.episode_starts(index)]
+    assert sorted(starts.tolist()) == [4, 10, 13]
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
+def test_a_resumed_run_is_bit_identical(name, tmp_path):
+    kind, _, envs = CASES[name]
+    each = (lambda f: jax.vmap(f, (0, 0, None))) if name == "vmapped" else (lambda f: f)
+
+    @jax.jit
+    @each
+    def learn(buffer, index, key):
+        """Updates the batch of the step before, so that an index from before the save is used."""
+        buffer = buffer.update_priorities(index, index.slot % 3 + 0.1)
+        return buffer, buffer.sample(key, 4)
+
+    def run(buffer, index, seed):
+        batches = []
+        for key in keys(4, seed):
+            buffer, batch = learn(buffer, index, key)
+            buffer, index = filled(kind, buffer, seed, adds=1, envs=envs), batch.index
+            batches.append(batch)
+        return buffer, batches
+
+    buffer = with_history(name)
+    first = each(lambda buffer, _, key: buffer.sample(key, 4))(buffer, None, KEY)
+    buffer, batches = run(buffer, first.index, 1)
+    jr.save(tmp_path, buffer)
+    loaded = jr.load(tmp_path, abstract(name))
+    assert jax.tree.map(jax.typeof, loaded) == jax.tree.map(jax.typeof, buffer)
+    chex.assert_trees_all_equal(*(run(b, batches[-1].index, 2)[1] for b in (loaded, buffer)))
+
+
+def test_a_deep_tree_is_rebuilt_to_the_bit(tmp_path):
+    rng = np.random.default_rng(0)
+    buffer = holding(rng.random(100_000), 100_003, jr.Proportional())
+    buffer = buffer.update_priorities(buffer.sample(KEY, 999).index, rng.random(999))
+    jr.save(tmp_path, buffer)
+    chex.assert_trees_all_equal(jr.load(tmp_path, buffer.clear().with_alpha(0.1)), buffer)
+
+
+def test_a_full_buffer_does_not_look_empty(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    buffer = empty = jr.item_buffer(0, 5, sampler=LINEAR)
+    for added in range(11):
+        if added in (0, 3, 5, 6, 10):
+            jr.save("relative/path", buffer)
+            loaded = jr.load(Path("relative/path"), empty)
+            views = [
+                (b.size, b.peek(5), b.sample(KEY, 4), b.add(99).peek(5)) for b in (loaded, buffer)
+            ]
+            chex.assert_trees_all_equal(*views)
+            assert loaded.size == min(added, 5)
+        buffer = buffer.add(added, priority=added + 0.5)
+
+
+def bits(tree):
+    """Every leaf as bytes, so that NaNs and signed zeros count."""
+
+    def of(x):
+        x = np.asarray(jax.random.key_data(x) if "key" in str(x.dtype) else x)
+        return x.dtype, x.shape, x.tobytes()
+
+    return [of(x) for x in jax.tree.leaves(tree)]
+
+
+def random_bits(dtype, shape, rng):
+    size = np.dtype(dtype).itemsize * np.prod(shape)
+    return rng.integers(0, 256, size, np.uint8).view(dtype).reshape(shape)
+
+
+@pytest.mark.portable
+def test_every_dtype_comes_back_bit_for_bit(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "CHUNK_BYTES", 2**14)
+    rng, n = np.random.default_rng(0), 301
+    names = "int8 uint16 int32 int64 uint64 float16 bfloat16 float32 float64 complex64 complex128"
+    items = {x: random_bits(jnp.dtype(x), (n, 3), rng) for x in names.split()}
+    items |= {"bool": rng.random(n) < 0.5, "none": np.zeros((n, 2, 0), np.float32)}
+    items["float8"] = random_bits(jnp.float8_e4m3fn, (n,), rng)
+    with enable_x64():
+        items |= {
+            x: jax.random.split(jax.random.key(1, impl=x), n) for x in ("threefry2x32", "rbg")
+        }
+        buffer = jr.item_buffer(row(items, 0), n).add(items)
+        jr.save(tmp_path, buffer)
+        assert len(list(tmp_path.glob("*/rows-0/c.*"))) > 3
+        for loaded in (jr.load(tmp_path, buffer), jr.load(tmp_path)):
+            assert jax.tree.structure(loaded) == jax.tree.structure(buffer)
+            assert bits(loaded) == bits(buffer)
+    with pytest.raises(ValueError, match=r"complex128.*jax_enable_x64"):
+        jr.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "name", [x if x == "sharded" else pytest.param(x, marks=pytest.mark.slow) for x in CASES]
+)
+def test_chunks_of_any_size_give_the_same_buffer(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "CHUNK_BYTES", 100)
+    buffer = with_history(name)
+    jr.save(tmp_path, buffer)
+    assert_close(future(name, jr.load(tmp_path, abstract(name))), future(name, buffer))
+
+
+def test_stacked_shards_come_back_where_they_were(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "CHUNK_BYTES", 100)
+
+    def make(first):
+        return jr.sharded(jr.item_buffer, 0, 14, mesh=make_mesh((2,))).add(first + jnp.arange(12))
+
+    buffers = jax.jit(jax.vmap(make))(jnp.array([100, 200, 300]))
+    jr.save(tmp_path, buffers)
+    for like in (buffers, jax.eval_shape(jax.vmap(make), jnp.arange(3)), None):
+        loaded = jr.load(tmp_path, like)
+        assert bits(loaded) == bits(buffers)
+        assert all(x.sharding.shard_shape(x.shape)[:2] == (3, 1) for x in jax.tree.leaves(loaded))
+
+
+@pytest.mark.portable
+def test_a_loaded_buffer_works_wherever_a_fresh_one_did(tmp_path):
+    everywhere = jax.NamedSharding(make_mesh((2,)), jax.sharding.PartitionSpec())
+    learn = jax.jit(lambda buffer, weight: weight * buffer.peek(2).data)
+    weight, buffer = jax.device_put(10, everywhere), holding([1, 2], 5)
+    jr.save(tmp_path, buffer)
+    for like in (buffer, jax.eval_shape(lambda: buffer), None):
+        assert learn(jr.load(tmp_path, like), weight).tolist() == [0, 10]
+
+    for place in (everywhere, jax.sharding.SingleDeviceSharding(jax.devices("cpu")[1])):
+        jr.save(tmp_path, like := jax.device_put(buffer, place))
+        loaded = jr.load(tmp_path, like)
+        assert all(x.committed and x.sharding == place for x in jax.tree.leaves(loaded))
+        assert bits(loaded) == bits(buffer)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_seeds_spread_over_a_mesh_stay_spread(kind, tmp_path):
+    by_seed = jax.NamedSharding(make_mesh((2,), kind=kind), jax.sharding.PartitionSpec("data"))
+    buffers = jax.device_put(jax.vmap(lambda x: holding([1, 2], 5).add(x))(jnp.arange(4)), by_seed)
+    jr.save(tmp_path, buffers)
+    loaded = jr.load(tmp_path, buffers)
+    assert bits(loaded) == bits(buffers)
+    assert all(x.sharding.is_equivalent_to(by_seed, x.ndim) for x in jax.tree.leaves(loaded))
+
+
+def test_leaves_on_the_host_go_to_and_from_an_ordinary_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "CHUNK_BYTES", 30)
+    items = {"a": np.arange(12).astype(jnp.bfloat16).reshape(6, 2), "b": np.arange(6)}
+    whole = jr.item_buffer(row(items, 0), 6).add(items)
+    small = jr.item_buffer({"a": None, "b": 0}, 6).add(items | {"a": None})
+    column = np.memmap(tmp_path / "column", np.uint16, "w+", shape=(6, 2)).view(jnp.bfloat16)
+
+    save_split(tmp_path / "split", small, Outside(whole, [{0: items["a"]}]), {"keys": 3})
+    assert bits(jr.load(tmp_path / "split", whole)) == bits(whole)
+    loaded, notes = load_split(tmp_path / "split", small.clear(), Outside(whole, [{0: column}]))
+    assert (bits((loaded, column)), notes) == (bits((small, items["a"])), {"keys": 3})
+
+    column[:], last = 7, max(tmp_path.glob("split/*/rows-1/c.*"))
+    last.write_bytes(last.read_bytes()[::-1])
+    with pytest.raises(ValueError, match="damaged"):
+        load_split(tmp_path / "split", small, Outside(whole, [{0: column}]))
+    assert (column == 7).all()
+
+
+def like(example=lambda step: step, capacity=18, **changes):
+    step = Transitions(final_obs=False).inputs(np.random.default_rng(0), ())
+    options = {"num_envs": 2, "autoreset": "next_step", "n_step": 3, "frame_stack": 3}
+    options |= {"sampler": SAMPLERS["stored"], **changes}
+    return jax.eval_shape(lambda: jr.transition_buffer(example(step), capacity, **options))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"capacity": 20}, "capacity is 18 in the checkpoint but 20"),
+        ({"n_step": 2}, "n_step is 3 in the checkpoint but 2"),
+        ({"num_envs": 1}, "num_envs is 2"),
+        ({"sampler": jr.RankBased()}, "sampler is 'Proportional'"),
+        ({"example": lambda s: s.replace(action=0.0)}, r"action: int32\[\].*action: float32"),
+        ({"example": lambda s: s.replace(extras={"y": s.extras["x"]})}, "extras.x.*extras.y"),
+    ],
+)
+def test_another_kind_of_buffer_is_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        jr.load(FIXTURES / "format1" / "transitions", like(**changes))
+
+
+def test_misuse(tmp_path):
+    buffer = jr.item_buffer(0, 5)
+    with pytest.raises(TypeError, match="outside jit"):
+        jax.jit(lambda b: jr.save(tmp_path, b))(buffer)
+    with pytest.raises(TypeError, match="after the path, must be a buffer"):
+        jr.save(buffer, tmp_path)
+    with pytest.raises(ValueError, match="is a URL"):
+        jr.save("gs://bucket/replay", buffer)
+    (tmp_path / "file").touch()
+    with pytest.raises(NotADirectoryError, match="a checkpoint is a folder"):
+        jr.save(tmp_path / "file", buffer)
+    with pytest.raises(FileNotFoundError, match="no checkpoint at"):
+        jr.load(tmp_path / "nothing", buffer)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sampler"),
+    [(Exotic(), "stored"), (KINDS["transitions"], "uniform"), (KINDS["mixture"], "rank")],
+)
+@pytest.mark.slow
+def test_buffers_survive_in_a_users_train_state(kind, sampler, tmp_path):
+    empty = {"step": 0, "replay": kind.make(SAMPLERS[sampler])}
+    state = {"step": 3, "replay": filled(kind, empty["replay"])}
+    chex.assert_trees_all_equal(
+        flax.serialization.from_bytes(empty, flax.serialization.to_bytes(state)), state
+    )
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        chex.assert_trees_all_equal(checkpointer.restore(tmp_path / "state", empty), state)
+
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Agent(nnx.Module):
+        def __init__(self):
+            self.replay = nnx.Variable(empty["replay"])
+
+    @nnx.jit
+    def observe(agent):
+        agent.replay.value = filled(kind, agent.replay.value)
+
+    agent = Agent()
+    observe(agent)
+    assert_close(agent.replay.value.top(5).probability, state["replay"].top(5).probability)
+
+
+def packed(obs=18, action=6, **options):
+    step = jr.Step(np.zeros(obs, np.float32), np.zeros(action, np.float32), 0.0, False, False)
+    return jr.transition_buffer(step, 8, num_envs=1, autoreset="next_step", **options)
+
+
+def pools(*names):
+    return jr.mixture({name: packed() for name in names}, dict.fromkeys(names, 1))
+
+
+@pytest.mark.parametrize(
+    ("saved", "other"),
+    [
+        (packed, lambda: packed(obs=20)),
+        (lambda: packed(n_step=3), lambda: packed(n_step=5)),
+        (lambda: pools("a", "b"), lambda: pools("b", "a")),
+    ],
+    ids=["shape", "n_step", "pools"],
+)
+def test_other_tools_do_not_restore_a_buffer_into_one_of_other_settings(saved, other, tmp_path):
+    saved, other = saved(), other()
+    assert [x.shape for x in jax.tree.leaves(saved)] == [x.shape for x in jax.tree.leaves(other)]
+    with pytest.raises(ValueError, match="other settings"):
+        flax.serialization.from_bytes(other, flax.serialization.to_bytes(saved))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", saved)
+        checkpointer.wait_until_finished()
+        with pytest.raises((ValueError, KeyError), match="settings_"):
+            checkpointer.restore(tmp_path / "state", other)
+        chex.assert_trees_all_equal(checkpointer.restore(tmp_path / "state", saved), saved)
+
+
+def test_a_buffer_on_some_of_the_processes_is_refused_at_once(tmp_path, monkeypatch):
+    """Stands in for three processes, of which the first two hold the buffer."""
+    devices = [SimpleNamespace(process_index=i) for i in range(2)]
+    sharding = SimpleNamespace(is_fully_addressable=False, device_set=devices)
+    monkeypatch.setattr(jax, "process_count", lambda: 3)
+    monkeypatch.setattr(Members, "of", lambda _: Members((), None, sharding))
+    with pytest.raises(ValueError, match=r"processes \[0, 1\].*all 3"):
+        jr.save(tmp_path / "saved", jr.item_buffer(0, 4))
+    assert not any(tmp_path.iterdir())
+
+
+def test_two_processes_add_sample_update_save_and_load(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, "-m", "tests.saving.distributed_worker", address, str(tmp_path)]
+    workers = [
+        subprocess.Popen(
+            [*command, str(i)], env=ON_CPU, cwd=ROOT, stdout=subprocess.PIPE, text=True
+        )
+        for i in range(2)
+    ]
+    try:
+        outputs = [worker.communicate(timeout=240)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert [worker.returncode for worker in workers] == [0, 0]
+    results = [json.loads(output.splitlines()[-1]) for output in outputs]
+    for process, result in enumerate(results):
+        data = [100 * process + i for i in range(4)]
+        assert result == {
+            "size": 8,
+            "data": data,
+            "priorities": [x + 1 for x in data],
+            "default": 104,
+            "own": [process],
+            "damage": ["OSError", "ValueError"][process],
+        }

@@ -3,10 +3,12 @@ PYTHON ?= python3
 # The tests spend their time compiling. This spares LLVM's optimizations, and none of XLA's own.
 QUICK = XLA_FLAGS=--xla_backend_optimization_level=0
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
+# Ray looks outside the machine unless it is stopped. Benchmarks leave it out if this is empty.
+LOOPBACK = .ci/loopback
 PORTABLE = -m portable $(ARGS)
 
-.PHONY: demo test test-all test-oldest test-colab test-newest test-adapters notebooks lint
-.PHONY: bench bench-memory h100 tpu api
+.PHONY: demo test test-all test-oldest test-colab test-newest test-adapters test-ray notebooks
+.PHONY: lint bench bench-memory accelerator h100 tpu api
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/dqn.py $(ARGS)
@@ -16,9 +18,9 @@ test: .venv-test/ready
 
 # Adds the slow tests, which are further combinations of storage, sampler and transformation.
 test-all: .venv-test/ready
-	$(QUICK) .venv-test/bin/python $(PYTEST) -m "not notebooks and not adapters" $(ARGS)
+	$(QUICK) .venv-test/bin/python $(PYTEST) -m "not notebooks and not adapters and not ray" $(ARGS)
 
-# The other stacks run the tests marked portable; ARGS="-m 'not notebooks and not adapters'" runs all.
+# The other stacks run the tests marked portable; ARGS can choose others with -m.
 test-oldest test-colab: test-%: .venv-%/ready
 	$(QUICK) .venv-$*/bin/python $(PYTEST) $(PORTABLE)
 
@@ -31,6 +33,9 @@ test-newest: .venv-newest/ready
 test-adapters: .venv-adapters/ready
 	.venv-adapters/bin/python -m pytest -m adapters tests/test_adapters.py
 
+test-ray: .venv-ray/ready
+	$(QUICK) $(LOOPBACK) .venv-ray/bin/python -m pytest -m ray tests/actors $(ARGS)
+
 notebooks: .venv-colab/ready
 	.venv-colab/bin/python $(PYTEST) -m notebooks tests/test_notebooks.py
 
@@ -40,7 +45,7 @@ lint: .venv-test/ready
 	.venv-test/bin/mypy
 
 bench: .venv-bench/ready
-	.venv-bench/bin/python -m benchmarks.speed $(ARGS)
+	$(LOOPBACK) .venv-bench/bin/python -m benchmarks.speed $(ARGS)
 
 bench-memory: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.memory atari
@@ -64,7 +69,8 @@ extras-oldest = test
 extras-colab = notebooks,test
 extras-newest = test
 extras-adapters = adapters
-extras-bench = bench,examples
+extras-ray = ray,test
+extras-bench = bench,examples,ray
 extras-h100 = h100
 extras-tpu = tpu
 

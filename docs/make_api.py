@@ -9,12 +9,13 @@ from typing import Any
 
 import jaxreplay
 import jaxreplay.flashbax
+from jaxreplay._src.actors.worker import Actor
 
 SECTIONS = {
     "Constructors": ["item_buffer", "transition_buffer", "sequence_buffer", "mixture", "sharded"],
-    "Samplers": ["Uniform", "Proportional", "RankBased", "Sampler"],
+    "Samplers": ["Uniform", "Proportional", "RankBased", "Recent", "Blend", "Custom", "Sampler"],
     "Operations": ["Buffer", "Mixture", "add", "sample", "update_priorities"],
-    "Python loops": ["ReplayMemory"],
+    "Python loops": ["ReplayMemory", "Actors"],
     "Records": ["Batch", "Index", "Step", "Transition"],
     "Helpers": ["hindsight", "frame_history", "FrameHistory", "pad"],
     "Data in and out": ["from_dataset", "transfer", "save", "load"],
@@ -23,14 +24,14 @@ SECTIONS = {
 MAKERS = {"Mixture": jaxreplay.mixture, "FrameHistory": jaxreplay.frame_history}
 FLASHBAX = """## flashbax's interface
 
-`jaxreplay.flashbax` has [flashbax's names and arguments](flashbax.md), and one function of its own.
+`jaxreplay.flashbax` has [flashbax's names and arguments](flashbax.md). These two need more words.
 
 """
 PATH = Path(__file__).with_name("api.md")
 
 
 def signature(thing: Any) -> str:
-    if isinstance(thing, property):
+    if isinstance(thing, property) or thing is Actor:
         return ""
     if dataclasses.is_dataclass(thing) and any(f.name[0] == "_" for f in dataclasses.fields(thing)):
         return ""
@@ -73,8 +74,11 @@ def build() -> str:
     for title, names in SECTIONS.items():
         text += f"## {title}\n\n" + "".join(entry(n, getattr(jaxreplay, n), 3) for n in names)
         if title == "Python loops":
+            text += entry("Actor", Actor, 4)
             text += entry("gymnasium.record", jaxreplay.gymnasium.record, 3)
+            text += entry("gymnasium.make_buffer", jaxreplay.gymnasium.make_buffer, 3)
     text += FLASHBAX + entry("flashbax.from_state", jaxreplay.flashbax.from_state, 3)
+    text += entry("flashbax.vault.Vault", jaxreplay.flashbax.vault.Vault, 3)
     return text.rstrip() + "\n"
 
 

@@ -1,6 +1,7 @@
 """Experience replay for JAX. Only the names exported here are public."""
 
 from jaxreplay import gymnasium as gymnasium
+from jaxreplay._src.actors.actors import Actors
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.functions import add, sample, update_priorities
 from jaxreplay._src.buffers.mixture import Mixture, mixture
@@ -25,6 +26,7 @@ from jaxreplay._src.sampling.uniform import Uniform
 __version__ = "0.3.0"
 
 __all__ = [
+    "Actors",
     "Batch",
     "Blend",
     "Buffer",

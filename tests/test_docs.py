@@ -32,7 +32,8 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.portable
-def test_docstring_examples():
+def test_docstring_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {"jaxreplay": jaxreplay, "jax": jax, "jnp": jax.numpy, "np": np}
     results = [doctest.testmod(importlib.import_module(m), extraglobs=names) for m in MODULES]
     assert sum(r.failed for r in results) == 0 < sum(r.attempted for r in results)

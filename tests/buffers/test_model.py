@@ -22,10 +22,14 @@ def test_every_storage_and_sampler(kind, sampler, strict):
     ("sharded_items", "distinct"),
     ("sharded_transitions", "proportional"),
     ("sharded_sequences", "stored"),
+    ("mixture", "custom"),
+    ("mixed_sequences", "blend"),
+    ("sharded_transitions", "recent"),
+    ("sharded_sequences", "custom_blend"),
     portable=True,
 )
 def test_mixtures_and_shards(kind, sampler, strict):
-    normalize = "buffer" if isinstance(sampler, jr.Proportional) else "batch"
+    normalize = "batch" if isinstance(sampler, jr.Uniform | jr.RankBased) else "buffer"
     follow_the_model(kind, sampler, normalize=normalize)
 
 
@@ -34,6 +38,12 @@ def test_mixtures_and_shards(kind, sampler, strict):
     ("reservoir", "rank"),
     ("lowest", "stored", True),
     ("lowest", "rank"),
+    ("scored", "uniform", True),
+    ("scored", "custom"),
+    ("sharded_scored", "proportional"),
+    ("first", "custom"),
+    ("last", "proportional"),
+    ("episodes", "custom_blend"),
     ("goals", "uniform", True),
     ("team", "proportional", True),
     ("episodes", "proportional", True),
@@ -91,7 +101,8 @@ def test_small_rings_with_single_steps_and_rollouts_longer_than_the_ring(kind, s
     *((kind, sampler) for kind in STORAGES for sampler in ("distinct", "stored", "rank")),
     ("reservoir", "uniform"),
     ("lowest", "proportional"),
-    ("goals", "uniform"),
+    ("goals", "blend"),
+    ("scored", "custom"),
     ("episodes", "proportional"),
 )
 @pytest.mark.slow

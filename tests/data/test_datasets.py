@@ -222,7 +222,7 @@ def test_minari(minari_set):
         (d4rl(), {"num_envs": 2}, "num_envs=1.*transfer"),
         (d4rl(), {"layout": "rlds"}, "layout"),
         (ogbench("compact"), {}, "layout='ogbench'"),
-        (ogbench("file"), {}, "layout='ogbench'"),
+        ({k: v for k, v in ogbench("file").items() if k != "rewards"}, {}, "layout='ogbench'"),
         (changed(lambda x: x[1:], "actions")(d4rl()), {}, "actions has 25 rows.*has 26"),
         (changed(lambda x: x[:0])(d4rl()), {}, "no steps"),
         (changed(lambda x: x * 0.5, "terminals")(d4rl()), {}, "terminals: expected flags.*0.5"),

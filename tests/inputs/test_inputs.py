@@ -172,7 +172,7 @@ MISTAKES = {
     "frame_stack names 'pixels', but the leaves are": lambda: transitions(
         frame_stack={"pixels": 2}
     ),
-    r"batch axes \(2, 5\).*num_envs=2. Time comes first": lambda: transitions().add(steps(2, 5)),
+    r"batch axes \(2, 5\).*num_envs=2.*Time comes first": lambda: transitions().add(steps(2, 5)),
     "not under vmap": lambda: jax.vmap(transitions().add)(steps(2)),
     "takes a jaxreplay.Step": lambda: transitions().add(items()),
     "peek and pop need an item_buffer": lambda: transitions().pop(1),

@@ -130,7 +130,7 @@ def test_counters_past_32_bits(sampler):
     core = core.replace(layout=core.layout.replace(ring=core.layout.ring.replace(laps=last)))
     if isinstance(sampler, jr.RankBased):
         core = core.replace(selector=core.selector.replace(births=jnp.stack([last // 9, last - 2])))
-    buffer = buffer.replace(_router=buffer._router.replace(cores=(core,)))
+    buffer = buffer._with(buffer._router.replace(cores=(core,)))
     buffer = buffer.add([0, 1])
     old = contents(buffer).index
     buffer = buffer.add([2, 3])

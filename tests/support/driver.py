@@ -24,24 +24,34 @@ BATCH = 8
 # Every index has this many rows, since each shape is another program to compile. It is more than
 # any buffer here holds.
 ROWS = 48
-READS = ["get", "epoch", "age", "index_of", "contents", "stats"]
-EPISODE_READS = ["ahead", "hindsight", "episode_starts"]
+READS = ["get", "epoch", "age", "index_of", "contents", "stats", "index_at", "states"]
+EPISODE_READS = ["ahead", "hindsight", "episode_starts", "around", "shift"]
 
 
 def stack(trees):
     return jax.tree.map(lambda *xs: np.array(xs), *trees)
 
 
-def operations_of(kind):
+def operations_of(kind, sampler):
     """The names of the methods of `Run` that `kind` supports, repeated by how often to call."""
     storage = kind.storage
-    names = ["add"] * 7 + ["update"] * 4 + ["clear", "keep", "alpha", "rewrite", *READS * 2]
+    model = Model([storage.model()], sampler)
+    names = ["add"] * 7 + ["update"] * 4 + ["clear", "keep", "rewrite", "accumulate", *READS * 2]
+    names += ["alpha"] * (not model.is_custom)
+    names += ["retune"] * 2 * isinstance(sampler, jr.Recent | jr.Blend | jr.Custom)
+    has_ages = kind.shards == 1 and getattr(storage, "evict", "oldest") == "oldest"
+    names = [x for x in names if {"index_at": has_ages, "states": model.is_custom}.get(x, True)]
     if isinstance(storage, Items):
         names += ["pop"] * (kind.shards == 1 and storage.evict == "oldest")
     elif isinstance(storage, Sequences):
-        names += ["write_back"] + ["end", *["episode_starts"] * 3] * storage.episodes
+        names += ["write_back", "add_to_some", "shift"] + [
+            "end",
+            *["episode_starts"] * 3,
+        ] * storage.episodes
     else:
-        names += ["end"] + ["ahead"] * 3 + ["hindsight"] * 3 * storage.goals
+        names += (
+            ["end", "add_to_some"] + ["ahead", "around"] * 3 + ["hindsight"] * 3 * storage.goals
+        )
     return names + ["shares", "clear_pool"] * (len(kind.pools) > 1)
 
 
@@ -67,14 +77,20 @@ class Run:
 
     # Operations
 
-    def add(self):
-        shape = (self.rng.choice(self.times), self.kind.envs)
+    def add_to_some(self):
+        self.add(envs=self.rng.permutation(self.kind.envs)[1:])
+
+    def add(self, **options):
+        envs = options.get("envs", range(self.kind.envs))
+        shape = (self.rng.choice(self.times), len(envs))
         steps, mask = self.kind.inputs(self.rng, shape), self.rng.random(shape) < 0.85
         priority = self.rng.choice(PRIORITIES, shape)
-        self.buffer = self.kind.add(self.buffer, steps, priority=priority, mask=mask)
+        self.buffer = self.kind.add(self.buffer, steps, priority=priority, mask=mask, **options)
         for pool, model in self.models.items():
             kept = map(tuple, np.argwhere(mask & self.kind.goes_to(pool, steps)))
-            rows = [(*divmod(at[1], ENVS), row(steps, at), float(priority[at])) for at in kept]
+            rows = [
+                (*divmod(envs[at[1]], ENVS), row(steps, at), float(priority[at])) for at in kept
+            ]
             model.add(rows, mask.size)
             if getattr(self.kind.storage, "evict", "oldest") != "oldest":
                 model.keep_only(self.survivors(model))
@@ -87,6 +103,11 @@ class Run:
             if storage.evict == "reservoir":
                 chosen = set(ids) & set(self.kind.ids(self.everything().data).tolist())
                 assert len(chosen) == min(len(ids), capacity)
+            elif storage.evict == "lowest":
+                scores = {id: x.data["score"] for id, x in storage.examples().items()}
+                chosen = sorted(
+                    ids, key=lambda id: (1, scores[id]) if scores[id] == scores[id] else (0, 0)
+                )[-capacity:]
             else:
                 chosen = sorted(ids, key=model.standing)[-capacity:]
             kept.update(chosen)
@@ -120,6 +141,22 @@ class Run:
         for model in self.models.values():
             model.alpha = alpha
 
+    def retune(self):
+        model, options = next(iter(self.models.values())), {}
+        if model.count is not None:
+            options["count"] = self.choose([1, 2, 5, 100])
+        if model.is_custom:
+            options["params"] = self.choose([0.5, 2.0, 3.0])
+        if len(model.members) > 1:
+            options["shares"] = self.choose([[1.0, 0.0, 1.0], [0.0, 2.0, 1.0], [3.0, 1.0, 0.0]])[
+                : len(model.members)
+            ]
+        self.buffer = self.buffer.with_sampler(**options)
+        for model in self.models.values():
+            model.count, model.shares = options.get("count"), options.get("shares", model.shares)
+            if model.is_custom:
+                model.with_params(options["params"])
+
     def shares(self):
         self.pool_shares = self.choose([(0.75, 0.25), (0.5, 0.5), (1.0, 0.0), (0.0, 1.0)])
         shares = dict(zip(self.kind.pools, self.pool_shares, strict=True))
@@ -140,7 +177,7 @@ class Run:
         where, final_obs = self.rng.random(self.kind.envs) < 0.6, None
         if isinstance(self.kind.storage, Transitions) and self.rng.random() < 0.5:
             final_obs = self.kind.inputs(self.rng, where.shape).obs
-        self.put_back(pool, self.pool(pool).end_episodes(where=where, final_obs=final_obs))
+        self.buffer = self.buffer.end_episodes(where=where, final_obs=final_obs, pool=pool)
         for env in np.flatnonzero(where):
             self.models[pool].storages[env // ENVS].end(env % ENVS, row(final_obs, env))
         self.models[pool].refresh()
@@ -151,7 +188,10 @@ class Run:
         self.buffer = self.buffer.update_steps(index, {"x": x})
         self.overwrite(ids, {"x": x}, np.ones(x.shape[:2], bool))
 
-    def rewrite(self):
+    def accumulate(self):
+        self.rewrite("sum")
+
+    def rewrite(self, combine="last"):
         index, ids = self.pick()
         storage = self.kind.storage
         shape = (ROWS, storage.length) if isinstance(storage, Sequences) else (ROWS,)
@@ -159,18 +199,24 @@ class Run:
         if isinstance(storage, Transitions):
             values = {"action": new.action, "reward": new.reward, "extras": new.extras}
         else:
-            values = {"x": new["x"]}
-        self.buffer = self.buffer.update_data(index, values, mask=mask)
+            values = {name: new[name] for name in ("x", "score") if name in new}
+        if combine == "sum":  # Eighths, so that the order of the additions hardly matters.
+            values.pop("action", None)
+            values = jax.tree.map(lambda x: np.round(8 * x) / 8, values)
+        self.buffer = self.buffer.update_data(index, values, mask=mask, combine=combine)
         if mask.ndim == 1:
             values, mask = row((values, mask), np.s_[:, None])
-        self.overwrite(ids, values, mask)
+        self.overwrite(ids, values, mask, combine)
 
-    def overwrite(self, ids, values, mask):
+    def overwrite(self, ids, values, mask, combine="last"):
         """The model's side of a write of `[row, step]` values. In order, so the last row wins."""
         for i, example in self.live(ids):
             for t, stored in enumerate(example.rows):
                 if mask[i, t]:
                     step, new = stored["step"], row(values, (i, t))
+                    if combine == "sum":
+                        old = step if isinstance(step, dict) else vars(step)
+                        new = jax.tree.map(np.add, new, {name: old[name] for name in new})
                     stored["step"] = step | new if isinstance(step, dict) else step.replace(**new)
         for model in self.models.values():
             model.refresh()
@@ -205,11 +251,47 @@ class Run:
         assert self.check_rows(jax.device_get(self.buffer.get(jax.device_get(index)))) == wanted
         assert index.slot.tolist() == np.where(wanted, slots, -1).tolist()
 
+    def index_at(self):
+        pool = self.choose(self.kind.pools)
+        age, env = self.rng.integers(-1, [[13], [3]], (2, ROWS), np.int32)
+        starting = {(x.age, x.env): id for id, x in self.models[pool].examples.items()}
+        self.check_index(
+            self.buffer.index_at(age, env=env, pool=pool),
+            [starting.get(at, 0) for at in zip(age, env, strict=True)],
+        )
+
+    def shift(self):
+        (index, ids), wanted = self.pick(0.9), [0] * ROWS
+        offset = self.rng.integers(-4, 5, ROWS, np.int32)
+        for i, x in self.live(ids):
+            (own,) = (model.examples for model in self.models.values() if ids[i] in model.examples)
+            places = {(y.shard, y.env, y.age): id for id, y in own.items()}
+            wanted[i] = places.get((x.shard, x.env, x.age - offset[i]), 0)
+        self.check_index(self.buffer.shift(index, offset), wanted)
+
+    def around(self):
+        (index, ids), storage = self.pick(0.9), self.kind.storage.model()
+        batch = jax.device_get(self.buffer.around(index, 3, before=2))
+        found = {(i, j): storage.one_step(x, j - 2) for i, x in self.live(ids) for j in range(5)}
+        found = {at: step for at, step in found.items() if step}
+        assert list(map(tuple, np.argwhere(batch.in_episode))) == list(found)
+        blank = zeros_like(row(batch.data, (0, 0)))
+        wanted = stack([found.get(at, blank) for at in np.ndindex(ROWS, 5)])
+        assert_close(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), batch.data), wanted)
+        rest = {"data": None, "in_episode": None}
+        assert_close(batch.replace(**rest), self.buffer.get(index).replace(**rest))
+
+    def states(self):
+        (index, ids), examples = self.pick(0.9), self.examples
+        states = {id: x for model in self.models.values() for id, x in model.state.items()}
+        wanted = [states[id] if id in examples else {"uses": 0, "error": 0.0} for id in ids]
+        assert_close(self.buffer.sampler_state(index), stack(wanted))
+
     def stats(self):
         priorities = list(self.priority.values()) or [0.0]
         # With an empty shard, the chances are those among the valid rows of a batch.
         chances = np.array([p for p in self.probability.values() if p])
-        squares = np.sum((chances / chances.sum()) ** 2)
+        squares = np.sum((chances / chances.sum()) ** 2) if chances.size else 0
         wanted = {
             "size": len(self.examples),
             "added": sum(model.added for model in self.models.values()),
@@ -369,7 +451,7 @@ class Run:
             for model in self.models.values()
             for shard in range(self.kind.shards)
         ]
-        shares = self.rows_by_part([len(own) for _, own in parts], 1)
+        shares = self.rows_by_part([np.count_nonzero(x.probabilities(own)) for x, own in parts], 1)
         laws = [self.check_part(*part, share) for part, share in zip(parts, shares, strict=True)]
         self.check_sample(laws)
 
@@ -403,13 +485,15 @@ class Run:
             assert len(set(ids)) == len(ids)
 
         sizes, probability, weight = [len(law) for law in laws], {}, {}
-        for law, rows in zip(laws, self.rows_by_part(sizes, BATCH), strict=True):
+        laws = [{id: within for id, within in law.items() if within} for law in laws]
+        drawable = list(map(len, laws))
+        for law, size, rows in zip(laws, sizes, self.rows_by_part(drawable, BATCH), strict=True):
             assert sum(id in law for id in ids) == rows
             for id, within in law.items() if rows else ():
                 probability[id] = within * rows / BATCH
                 # Weights undo the shards' equal shares of a batch, but never a mixture's shares.
                 mixed = len(self.kind.pools) > 1
-                weight[id] = (len(law) * within if mixed else sum(sizes) * probability[id]) ** -0.5
+                weight[id] = (size * within if mixed else sum(sizes) * probability[id]) ** -0.5
         rivals = {None: [], "batch": ids, "buffer": weight}[self.normalize]
         divisor = max((weight[id] for id in rivals), default=1)
         assert_close(batch.probability[batch.valid], np.array([probability[id] for id in ids]))
@@ -432,6 +516,10 @@ class Run:
             assert self.models[pool].examples[ids[i]].shard == self.shard_of(i, len(ids))
         return ids
 
+    def check_index(self, index, ids):
+        assert (np.asarray(index.slot) >= 0).tolist() == [id > 0 for id in ids]
+        assert self.check_rows(jax.device_get(self.buffer.get(jax.device_get(index)))) == ids
+
     def check_round_trip(self, storage, again):
         """`again`, a model that was given `contents()`, has the transitions of `storage`."""
         before, after = storage.examples(), again.examples()
@@ -445,7 +533,7 @@ class Run:
 
 def follow_the_model(kind, sampler, *, examples=5, operations=None, **options):
     """Run `examples` random programs of `operations`, by default all that `kind` supports."""
-    names = operations or operations_of(kind)
+    names = operations or operations_of(kind, sampler)
 
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(st.integers(0, 2**32), st.lists(st.sampled_from(names), max_size=10))

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -13,6 +14,18 @@ from tests.support.meshes import make_mesh, sharded
 
 ENVS = 2
 
+
+def _where(condition, x, y):
+    return (jnp if isinstance(condition, jax.Array) else np).where(condition, x, y)
+
+
+# A negative error can make the mass 0, or faulty.
+FOUR_USES = jr.Custom(
+    init=lambda priority: {"uses": 0, "error": priority},
+    update=lambda state, priority, count: {"uses": state["uses"] + count, "error": priority},
+    mass=lambda state, params: _where(state["uses"] < 4, state["error"] + params, 0.0),
+    params=0.5,
+)
 SAMPLERS = {
     "uniform": jr.Uniform(),
     "distinct": jr.Uniform(replace=False),
@@ -20,6 +33,10 @@ SAMPLERS = {
     "stored": jr.Proportional(alpha=1.0, epsilon=0.0, new_priority="stored"),
     "rank": jr.RankBased(alpha=0.7),
     "segments": jr.RankBased(alpha=0.7, segments=4),
+    "recent": jr.Recent(3),
+    "custom": FOUR_USES,
+    "blend": jr.Blend([(2, jr.Proportional(0.6, 0.01)), (1, jr.Uniform()), (1, jr.Recent(2))]),
+    "custom_blend": jr.Blend([(3, FOUR_USES), (1, jr.Recent(2))]),
 }
 MAIN_SAMPLERS = ["uniform", "proportional", "rank"]
 
@@ -84,15 +101,25 @@ class Items(Kind):
     evict: str = "oldest"
 
     def recipe(self):
-        example = {"id": np.int32(0), "x": np.zeros(2, np.float32)}
         key = jax.random.key(1) if self.evict == "reservoir" else None
-        return jr.item_buffer, example, self.capacity, {"evict": self.evict, "key": key}
+        options = {"evict": self.evict, "key": key} | (
+            {"by": "score"} if self.evict == "lowest" else {}
+        )
+        return (
+            jr.item_buffer,
+            Items.inputs(self, np.random.default_rng(0), ()),
+            self.capacity,
+            options,
+        )
 
     def model(self):
         return model.Items(self.capacity, self.evict)
 
     def inputs(self, rng, shape):
-        return {"id": _ids(rng, shape), "x": rng.normal(size=(*shape, 2)).astype(np.float32)}
+        items = {"id": _ids(rng, shape), "x": rng.normal(size=(*shape, 2)).astype(np.float32)}
+        if self.evict == "lowest":
+            items["score"] = rng.choice(np.float32([-np.inf, -3, -1, -0.0, 0, 2, 5, np.nan]), shape)
+        return items
 
     def ids(self, data):
         return data["id"]
@@ -172,6 +199,7 @@ class Sequences(Kind):
     within: bool = False
     rows: int = 10
     align: str = "time"
+    priority_from: str = "max"
 
     def recipe(self):
         options = {
@@ -181,12 +209,20 @@ class Sequences(Kind):
             "episode_end": "done" if self.episodes else None,
             "within_episode": self.within,
             "align": self.align,
+            "priority_from": self.priority_from,
         }
         example = {"id": np.int32(0), "done": False, "x": np.zeros(2, np.float32)}
         return jr.sequence_buffer, example, self.rows * ENVS, options
 
     def model(self):
-        settings = self.length, self.period, self.episodes, self.within, self.align
+        settings = (
+            self.length,
+            self.period,
+            self.episodes,
+            self.within,
+            self.align,
+            self.priority_from,
+        )
         return model.Sequences(self.rows, ENVS, *settings)
 
     def inputs(self, rng, shape):
@@ -250,6 +286,9 @@ KINDS = {**STORAGES, "mixture": Mixed()}
 VARIANTS = {
     "reservoir": Items(evict="reservoir"),
     "lowest": Items(evict="lowest_priority"),
+    "scored": Items(evict="lowest"),
+    "first": Sequences(priority_from="first"),
+    "last": Sequences(4, 1, align="episode", priority_from="last"),
     "goals": Transitions("manual", stack=2, keep_final_obs=True, goals=True),
     "team": Transitions("next_step", False, stack=None, keep_final_obs=True, agents="tree"),
     "episodes": Sequences(align="episode"),
@@ -272,7 +311,11 @@ _CHOSEN = {
     ("mixture", "proportional"),
     ("sharded_sequences", "stored"),
 }
-_QUICK = _CHOSEN | {("items", "uniform"), ("items", "proportional")}
+_QUICK = _CHOSEN | {
+    ("items", "uniform"),
+    ("items", "proportional"),
+    ("transitions", "custom_blend"),
+}
 
 
 def pair(kind, sampler, chosen=False, portable=False):

@@ -25,6 +25,8 @@ class Example:
     episode: Any = None  # a transition's episode, of which it is step `t`
     t: int = 0
     shard: int = 0
+    env: int = 0
+    oldest: int = 0  # for a transition, the first row of its environment that is still held
 
 
 def zeros_like(tree):
@@ -151,6 +153,16 @@ class Transitions:
             step = step.replace(truncated=np.bool_(cut and not step.terminated))
         return step.replace(obs=self._stacked(episode, t + offset), final_obs=None)
 
+    def one_step(self, example, offset):
+        """The one-step transition `offset` after an example's own, or None unless it is whole."""
+        episode, t = example.episode, example.t + offset
+        if 0 <= t < len(episode) and self._starts_whole(episode, t, example.oldest):
+            return self.transition(episode, t, n_step=1)
+        return None
+
+    def _starts_whole(self, episode, t, oldest):
+        return episode[t]["step"] and episode[max(0, t - (self.stack or 1) + 1)]["at"] >= oldest
+
     def relabelled(self, episode, t, goal, reward_fn, terminal_fn, **returns):
         """The transition from step `t`, had the whole episode been played for `goal`."""
         again = [row | {"obs": row["obs"] | {"desired_goal": goal}} for row in episode]
@@ -166,10 +178,13 @@ class Transitions:
             oldest = max(self.cleared[env], self.written[env] - self.rows)
             for episode in self.episodes[env]:
                 for t, row in enumerate(episode):
-                    kept = episode[max(0, t - (self.stack or 1) + 1)]["at"] >= oldest
-                    if kept and row["step"] and (data := self.transition(episode, t)):
+                    if self._starts_whole(episode, t, oldest) and (
+                        data := self.transition(episode, t)
+                    ):
                         age = self.written[env] - 1 - row["at"]
-                        found[id_of(row["obs"])] = Example(data, [row], age, episode=episode, t=t)
+                        found[id_of(row["obs"])] = Example(
+                            data, [row], age, episode=episode, t=t, env=env, oldest=oldest
+                        )
         return found
 
 
@@ -184,7 +199,9 @@ def _shaped(flat, like):
 
 
 class Sequences:
-    def __init__(self, rows, envs, length, period, episodes, within, align="time"):
+    def __init__(
+        self, rows, envs, length, period, episodes, within, align="time", priority_from="max"
+    ):
         self.__dict__.update(locals())
         self.log, self.cleared = [[] for _ in range(envs)], [0] * envs
 
@@ -222,6 +239,7 @@ class Sequences:
             age=len(self.log[env]) - 1 - start,
             in_episode=np.arange(self.length) < len(own) if self.episodes else None,
             starts=[row["place"] == 0 for row in rows] + [False] * padding,
+            env=env,
         )
 
     def examples(self):
@@ -237,10 +255,18 @@ class Model:
     """Priorities on top of one storage for each shard. A mixture is a model for each pool."""
 
     def __init__(self, storages, sampler):
-        self.storages, self.sampler = storages, sampler
-        self.prioritized = not isinstance(sampler, jr.Uniform)
-        self.alpha = getattr(sampler, "alpha", 0.0)
-        self.priority, self.born = {}, {}
+        self.storages = storages
+        pairs = sampler.members if isinstance(sampler, jr.Blend) else [(1, sampler)]
+        self.shares, self.members = zip(*pairs, strict=True)
+        keepers = [x for x in self.members if not isinstance(x, jr.Uniform | jr.Recent)]
+        self.prioritized, self.sampler = bool(keepers), [*keepers, sampler][0]
+        self.is_custom = isinstance(self.sampler, jr.Custom)
+        self.alpha, self.params = (
+            getattr(self.sampler, "alpha", 0.0),
+            getattr(self.sampler, "params", None),
+        )
+        self.count = next((x.count for x in self.members if isinstance(x, jr.Recent)), None)
+        self.priority, self.born, self.state = {}, {}, {}  # Under Custom, a priority is a mass.
         self.seen, self.rejected, self.calls, self.added = 1.0, 0, 0, 0
         self.refresh()
 
@@ -251,7 +277,19 @@ class Model:
             self.rejected += 1
             return None
         self.seen = max(self.seen, abs(priority))
-        return abs(priority)
+        return priority if self.is_custom else abs(priority)
+
+    def _settle(self, id, state):
+        """Give an example this state under Custom, unless its mass is faulty."""
+        if (mass := float(self.sampler.mass(state, self.params))) >= 0:
+            self.state[id], self.priority[id] = state, mass
+        else:
+            self.rejected += 1
+
+    def with_params(self, params):
+        self.params = params
+        for id in self.examples:
+            self._settle(id, self.state[id])
 
     def add(self, rows, offered):
         """`rows`: (shard, env, item, priority) in order. `offered` counts masked rows too."""
@@ -267,8 +305,10 @@ class Model:
             default = max([max(self.priority.values(), default=1.0), *given])
 
         def first_priority(example):
-            own = [row["priority"] for row in example.rows if row["priority"] is not None]
-            return max(own, default=default)
+            rule = getattr(self.storages[0], "priority_from", "max")
+            rows = {"max": example.rows, "first": example.rows[:1], "last": example.rows[-1:]}[rule]
+            own = [row["priority"] for row in rows if row["priority"] is not None]
+            return max(own, default=default, key=by_magnitude)
 
         self.calls += 1
         self.examples = {
@@ -276,10 +316,14 @@ class Model:
             for shard, storage in enumerate(self.storages)
             for id, example in storage.examples().items()
         }
+        new = [id for id in self.examples if id not in self.priority]
         self.priority = {
             id: self.priority.get(id, first_priority(example))
             for id, example in self.examples.items()
         }
+        for id in new if self.is_custom else ():
+            self.state[id], self.priority[id] = self.sampler.init(self.priority[id]), 0.0
+            self._settle(id, self.state[id])
         self.born = {id: self.born.get(id, self.calls) for id in self.examples}
 
     def keep_only(self, ids):
@@ -288,11 +332,16 @@ class Model:
         self.refresh()
 
     def update(self, ids, priorities):
-        best = {}
+        named = {}
         for id, priority in zip(ids, priorities, strict=True):
             if id in self.priority and (accepted := self._accept(priority)) is not None:
-                best[id] = max(accepted, best.get(id, 0))
-        self.priority |= best
+                named.setdefault(id, []).append(accepted)
+        for id, own in named.items():
+            best = max(own, key=by_magnitude)
+            if self.is_custom:
+                self._settle(id, self.sampler.update(self.state[id], best, len(own)))
+            else:
+                self.priority[id] = best
 
     def clear(self):
         for storage in self.storages:
@@ -306,12 +355,31 @@ class Model:
         return self.priority[id], list(self.examples).index(id) if is_item else self.born[id]
 
     def probabilities(self, ranked):
-        """For one shard's ids in order of rank. Segments are checked apart."""
-        if isinstance(self.sampler, jr.RankBased):
-            return power_law(len(ranked), self.alpha)
+        """For one shard's ids in order of rank; zeros if none can be drawn. No segments."""
+        masses = [self._masses(member, ranked) for member in self.members]
+        laws = [
+            (share, x / x.sum()) for share, x in zip(self.shares, masses, strict=True) if x.any()
+        ]
+        if not any(share for share, _ in laws):
+            laws = [(1, law) for _, law in laws]
+        total = sum(share for share, _ in laws)
+        return sum((share / total * law for share, law in laws), np.zeros(len(ranked)))
+
+    def _masses(self, sampler, ranked):
         priority = np.array([self.priority[id] for id in ranked], np.float64)
-        mass = np.maximum((priority + getattr(self.sampler, "epsilon", 0)) ** self.alpha, 1e-14)
-        return mass / mass.sum()
+        if isinstance(sampler, jr.RankBased):
+            return power_law(len(ranked), self.alpha)
+        if isinstance(sampler, jr.Proportional):
+            return np.maximum((priority + sampler.epsilon) ** self.alpha, 1e-14)
+        if isinstance(sampler, jr.Recent):
+            own = [self.examples[id] for id in ranked]
+            newer = [sum(y.env == x.env and y.age < x.age for y in own) for x in own]
+            return np.float64(np.array(newer) < self.count)
+        return priority if isinstance(sampler, jr.Custom) else np.ones(len(ranked))
+
+
+def by_magnitude(priority):
+    return abs(priority), priority
 
 
 def power_law(size, alpha):

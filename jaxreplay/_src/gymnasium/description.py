@@ -115,7 +115,7 @@ def buffer_arguments(env: Any, options: dict[str, Any]) -> dict[str, Any]:
     """The keywords for `transition_buffer`, all but the capacity."""
     if unknown := sorted(options.keys() - _OPTIONS):
         raise TypeError(
-            f"there is no option {unknown[0]!r}. record and make_buffer store transitions, read "
+            f"record has no option {unknown[0]!r}. It and make_buffer store transitions, read "
             f"the rest from the environment, and take {', '.join(sorted(_OPTIONS))}; record also "
             f"store and seed. For windows, add steps to ReplayMemory(jaxreplay.sequence_buffer, "
             f"...) yourself."

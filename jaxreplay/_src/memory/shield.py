@@ -20,6 +20,13 @@ _SIGNALS = sorted(_signal.valid_signals())
 _config: Any = jax.config
 
 
+def uninterrupted(function: Callable[..., T], *args: Any) -> T:
+    """`function(*args)`. The handlers of any signals that come meanwhile run after it."""
+    if threading.current_thread() is not threading.main_thread():  # which alone runs handlers
+        return function(*args)
+    return _Deferral().run(lambda: function(*args))
+
+
 class Shield:
     """Runs tasks under the settings of the moment when it was made, for a buffer on `device`."""
 
@@ -28,9 +35,7 @@ class Shield:
         self._is_default_device = device == jax.local_devices()[0]
 
     def run(self, task: Callable[[], T]) -> T:
-        if threading.current_thread() is not threading.main_thread():  # which alone runs handlers
-            return self._with_settings(task)
-        return _Deferral().run(lambda: self._with_settings(task))
+        return uninterrupted(self._with_settings, task)
 
     def _with_settings(self, task: Callable[[], T]) -> T:
         if is_tracing():  # A handler has interrupted a trace. Another thread is outside it.

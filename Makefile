@@ -52,6 +52,7 @@ bench-memory: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.memory checkpoint
 	.venv-bench/bin/python -m benchmarks.data
 	.venv-bench/bin/python -m benchmarks.mapped
+	.venv-bench/bin/python -m benchmarks.soak
 
 h100: .venv-h100/ready
 	.venv-h100/bin/python -m benchmarks.h100

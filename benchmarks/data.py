@@ -1,32 +1,19 @@
-"""Loading a data set, on a CPU under Linux: python -m benchmarks.data [STEPS ...]
-
-The eviction policies' step is here too, and is raced by `python -m benchmarks.speed`.
-"""
+"""Moving data, on a CPU under Linux: python -m benchmarks.data [--gibibytes N]"""
 
 import argparse
+import shutil
 import statistics
 import sys
+import tempfile
+import time
+from pathlib import Path
 
 import jax
 import numpy as np
 
 import jaxreplay
-from benchmarks.peak import with_peak
-from benchmarks.reference import PROPORTIONAL, Reference, errors, fill, items
-from benchmarks.timing import Contender, nbytes, race, scanned
-
-
-def evicting(evict: str) -> dict[str, Contender]:
-    """The reference step on a full buffer, large and small."""
-
-    def contender(capacity: int) -> Contender:
-        key = jax.random.key(0) if evict == "reservoir" else None
-        empty = jaxreplay.item_buffer(items(), capacity, sampler=PROPORTIONAL, evict=evict, key=key)
-        full = fill(lambda buffer, x: buffer.add(x, priority=errors(x)), empty, capacity)
-        step = Reference(capacity)
-        return scanned(step.our_step, full, items(16, step.add))
-
-    return {"ours": contender(2**20), "ours at 2^14": contender(2**14)}
+from benchmarks.peak import PrivatePeak, private_bytes, with_peak
+from benchmarks.timing import Contender, nbytes, race
 
 
 def half_cheetah(steps: int) -> dict[str, np.ndarray]:
@@ -62,11 +49,63 @@ def loading(steps: int) -> bool:
     return buffer.size == steps and ratio < 10 and memory < 1.5
 
 
+def transferring(rows: int = 5_000_000) -> bool:
+    def make() -> jaxreplay.Buffer:
+        options = {"num_envs": 8, "autoreset": "next_step", "sampler": jaxreplay.Proportional()}
+        example = jaxreplay.Step(np.zeros(3, np.float32), 0, 0.0, False, False)
+        return jaxreplay.transition_buffer(example, rows, **options)
+
+    ends = np.random.default_rng(0).random((rows // 8, 8)) < 0.01
+    source = make().add(
+        jaxreplay.Step(np.ones((*ends.shape, 3), np.float32), ends, ends, ends, ends)
+    )
+    source, target = jax.block_until_ready((source, make()))
+    moved, grown = with_peak(lambda: jaxreplay.transfer(source, target))
+    print(
+        f"transfer of {rows:,} small rows: peak memory {grown / nbytes(target):.2f} times the "
+        f"target's {nbytes(target) / 1e6:,.0f} MB; target 2."
+    )
+    return moved.size == source.size and grown < 2 * nbytes(target)
+
+
+def streaming(gibibytes: float, folder: Path) -> bool:
+    """Frames in a mapped file go into a memory on disk, in turns with copies of that file."""
+    steps = int(gibibytes * 2**30 / 84**2)
+    frames = np.lib.format.open_memmap(folder / "frames.npy", "w+", np.uint8, (steps, 84, 84))
+    frames[:] = np.arange(steps).astype(np.uint8)[:, None, None]
+    frames.flush()
+    t = np.arange(steps)
+    data = {"observations": frames, "actions": t, "rewards": t, "terminals": t % 1000 == 999}
+    example = jaxreplay.Step(frames[0], 0, 0.0, False, False)
+    options = {"num_envs": 1, "autoreset": "next_step", "store": folder / "store"}
+    before, ratios, is_right = private_bytes(), [], True
+    (peak := PrivatePeak(daemon=True)).start()
+    for _ in range(3):
+        start = time.perf_counter()
+        shutil.copyfile(folder / "frames.npy", folder / "copy.npy")
+        copy = time.perf_counter() - start
+        (folder / "copy.npy").unlink()
+        start = time.perf_counter()
+        memory = jaxreplay.ReplayMemory(jaxreplay.transition_buffer, example, steps, **options)
+        jaxreplay.from_dataset(data | {"timeouts": t < 0}, into=memory)
+        ratios.append((time.perf_counter() - start) / copy)
+        batch = memory.sample(64).data
+        is_right &= bool((batch.obs == batch.action[:, None, None] % 256).all())
+        del memory
+    ratio, grown = statistics.median(ratios), peak.bytes - before
+    print(
+        f"{gibibytes:g} GiB into a store on disk: {ratio:.1f} ({min(ratios):.1f} - "
+        f"{max(ratios):.1f}) times a copy of the file, of {copy:.1f} s; target 3. Private memory "
+        f"rose by {grown / 1e6:,.0f} MB; target 400."
+    )
+    return is_right and ratio <= 3 and grown <= 400e6
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "steps", type=int, nargs="*", default=[10**6, 10**7], help="multiples of 1,000"
-    )
+    parser.add_argument("--gibibytes", type=float, default=4, help="of the mapped data set")
     jax.config.update("jax_platforms", "cpu")
-    met = [loading(steps) for steps in parser.parse_args().steps]
+    with tempfile.TemporaryDirectory(dir=".") as folder:
+        met = [streaming(parser.parse_args().gibibytes, Path(folder))]
+    met += [loading(10**6), loading(10**7), transferring()]
     sys.exit(0 if all(met) else "a target was missed")

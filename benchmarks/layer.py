@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import flashbax
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 import jaxreplay.flashbax
 from benchmarks import peers
+from benchmarks.data_shapes import teams
 from benchmarks.reference import errors, items
-from benchmarks.timing import Contender, scanned
+from benchmarks.timing import Contender, looped, scanned
 
 CAPACITY, ENVS, BATCH = 2**20, 64, 256
 _FILL = 256  # steps of each environment in one add, while filling
@@ -78,3 +80,19 @@ def field(case: Case) -> dict[str, Contender]:
         f"flashbax ({device})": _contender(case, make(device), make("gpu"))
         for device in peers.FLASHBAX_DEVICES
     }
+
+
+def from_a_vault() -> dict[str, Contender]:
+    """As og-marl samples: 32 windows of 20 from what a Vault's `read` gives, in one call each."""
+    experience = jax.device_put(teams(1, 200_000))
+    keys = list(jax.random.split(jax.random.key(0), 50))
+
+    def contender(library: Any) -> Contender:
+        state_type = library.trajectory_buffer.TrajectoryBufferState
+        state = state_type(
+            experience=experience, current_index=jnp.array(0), is_full=jnp.array(True)
+        )
+        sample = jax.jit(library.make_trajectory_buffer(1, 32, 20, 1, 20, None, 20).sample)
+        return looped(lambda i: sample(state, keys[i]))
+
+    return {"ours": contender(jaxreplay.flashbax), "flashbax": contender(flashbax)}

@@ -1,15 +1,9 @@
-"""A buffer far larger than the process, on Linux: python -m benchmarks.mapped [--gigabytes N]
-
-Private memory is what the kernel cannot drop: the anonymous pages, which are sampled every few
-milliseconds from the start. The mapped files' pages are the kernel's cache, and are not counted.
-"""
+"""A buffer far larger than the process, on Linux: python -m benchmarks.mapped [--gigabytes N]"""
 
 import argparse
 import os
-import re
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -18,20 +12,10 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import numpy as np
 
 import jaxreplay
+from benchmarks.peak import PrivatePeak
 
 FRAME, ENVS, TIME, STACK, N_STEP, BATCH, DRAWS = 84 * 84, 8, 64, 4, 3, 32, 500
 _NOISE = np.random.default_rng(0).integers(256, size=(251, FRAME), dtype=np.uint8)
-
-
-class Peak(threading.Thread):
-    bytes = 0
-
-    def run(self) -> None:
-        while True:
-            status = Path("/proc/self/status").read_text()
-            sizes = re.findall(r"(?:RssAnon|RssShmem|VmSwap):\s*(\d+) kB", status)
-            self.bytes = max(self.bytes, 1024 * sum(map(int, sizes)))
-            time.sleep(0.005)
 
 
 def frame(number: np.ndarray) -> np.ndarray:
@@ -80,7 +64,7 @@ if __name__ == "__main__":
     parser.add_argument("--gigabytes", type=float, default=7.056, help="default: a million frames")
     parser.add_argument("--folder", default=".", help="on a disk, and not in a tmpfs")
     args = parser.parse_args()
-    (peak := Peak(daemon=True)).start()
+    (peak := PrivatePeak(daemon=True)).start()
     frames = round(args.gigabytes * 1e9 / FRAME)
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
         right = fill_and_sample(frames, Path(folder))

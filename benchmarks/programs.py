@@ -28,6 +28,7 @@ class Program(NamedTuple):
     step: Callable[..., Any]  # (state, new, key) -> (state, result)
     make: Callable[[], Any]
     new: Any
+    add: Any = None  # (state, new) -> state, for filling it before a race
 
 
 class Counts(NamedTuple):

@@ -12,6 +12,8 @@ from typing import Any
 
 import jax
 
+from benchmarks import tables
+from benchmarks.agents import AGENTS
 from benchmarks.peers import HAS_CPPRB
 from benchmarks.timing import race
 from benchmarks.workloads import WORKLOADS, Target, rank_step_times
@@ -22,7 +24,7 @@ Results = dict[str, dict[str, Any]]
 def compare(target: Target, results: Results) -> dict[str, Any] | None:
     """How many times as fast we are as the target's peer: the median over rounds, and the range."""
     names = [name for name in results if name.startswith(target.peer)]
-    if not names:
+    if not names or target.ours not in results:
         return None
     ours = results[target.ours]
     peer = results[min(names, key=lambda name: results[name]["microseconds"])]
@@ -88,6 +90,8 @@ def main() -> None:
         if args.json:
             args.json.write_text(json.dumps(everything))
         gc.collect()
+    if everything["workloads"].keys() >= AGENTS.keys():
+        print("\n" + tables.of_agents({"Times as fast": everything["workloads"]}))
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def nbytes(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-def scanned(step: Step, state: Any, inputs: Any, steps: int = 200) -> Contender:
+def scanned(step: Step, state: Any, inputs: Any, steps: int = 200, compiles: int = 1) -> Contender:
     """`step` in one `lax.scan`, with the state donated. `inputs` has a leading axis to cycle over.
 
     The last result is carried out of the loop, so that nothing can be optimized away.
@@ -51,10 +51,13 @@ def scanned(step: Step, state: Any, inputs: Any, steps: int = 200) -> Contender:
 
     result = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(step, state, first, key)[1])
     inputs = jax.device_put(inputs)
-    jax.clear_caches()  # compile time includes tracing
-    start = time.perf_counter()
-    compiled = jax.jit(loop, donate_argnums=(0, 3)).lower(state, inputs, key, result).compile()
-    seconds, size = time.perf_counter() - start, nbytes(state)
+    times = []
+    for _ in range(compiles):
+        jax.clear_caches()  # compile time includes tracing
+        start = time.perf_counter()
+        compiled = jax.jit(loop, donate_argnums=(0, 3)).lower(state, inputs, key, result).compile()
+        times.append(time.perf_counter() - start)
+    seconds, size = statistics.median(times), nbytes(state)
 
     def run() -> None:
         nonlocal state, key, result

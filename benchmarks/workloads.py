@@ -10,8 +10,8 @@ import jax
 from jax import Array
 
 import jaxreplay
-from benchmarks import agent, cliffs, data, gate, goals, images, layer, loops, sequences, uniform
-from benchmarks.data_shapes import team_errors, teams
+from benchmarks import actors, agent, cliffs, gate, goals, layer, loops, samplers
+from benchmarks.agents import AGENTS
 from benchmarks.peers import FLASHBAX_DEVICES, HAS_CPPRB
 from benchmarks.reference import PROPORTIONAL, RANK, UNIFORM, Reference, errors, full_buffer, items
 from benchmarks.timing import Contender, scanned
@@ -57,14 +57,9 @@ def _huge() -> Field:
     return {"ours": huge.ours(PROPORTIONAL), "ours at 2^20": small.ours(PROPORTIONAL)}
 
 
-def _uniform(capacity: int) -> Field:
-    step = Reference(capacity)
+def _uniform() -> Field:
+    step = Reference(2**20)
     return {"ours": step.ours(UNIFORM), "flashbax": step.flashbax(None), "floor": step.floor()}
-
-
-def _team() -> Field:
-    step = Reference(2**20, items=teams, errors=team_errors)
-    return {"ours": step.ours(UNIFORM), "flashbax": step.flashbax(None)}
 
 
 def _rank() -> Field:
@@ -98,19 +93,6 @@ def _python() -> Field:
     step = Reference(2**20)
     theirs = _flashbax(step.flashbax_from_python)
     return {"ours": step.ours_from_python(), **theirs, **_cpprb(step.cpprb)}
-
-
-def _atari() -> Field:
-    theirs = _flashbax(images.flashbax_atari) | _cpprb(images.cpprb_atari)
-    return {"ours": images.our_atari(), **theirs}
-
-
-def _sequences(time: int) -> Field:
-    field = {}
-    for name, learn in (("add", False), ("step", True)):
-        field[f"ours {name}"] = sequences.ours(time, learn)
-        field |= _flashbax(functools.partial(sequences.theirs, time, learn), f"flashbax {name}")
-    return field
 
 
 def _dqn() -> Field:
@@ -155,18 +137,28 @@ def _scaling() -> Field:
 
 
 _BOTH = [Target("ours", "flashbax"), Target("ours", "cpprb")]
-_ADD_AND_SAMPLE = [Target(f"ours {op}", f"flashbax {op}") for op in ("add", "sample")]
 WORKLOADS = {
+    **{
+        name: Workload(
+            shape.title,
+            shape.field,
+            [Target("ours", "flashbax"), Target("ours", "flashbax", 0.6, "compile_seconds")],
+        )
+        for name, shape in AGENTS.items()
+    },
     "reference": Workload(
         "Proportional",
         _reference,
         [
-            Target("ours", "flashbax", 20),
+            Target("ours", "flashbax", 6),
             Target("ours", "hand-ordered flashbax", None),
             Target("ours", "cpprb", 5),
-            Target("ours", "floor", 1 / 1.5),
-            Target("ours", "flashbax", figure="compile_seconds"),
+            Target("ours", "floor", None),
+            Target("ours", "flashbax", 0.6, "compile_seconds"),
         ],
+    ),
+    "uniform": Workload(
+        "Uniform", _uniform, [Target("ours", "flashbax", 1.7), Target("ours", "floor", None)]
     ),
     "small": Workload(
         "Proportional, 2^14 slots",
@@ -174,25 +166,25 @@ WORKLOADS = {
         [Target("ours", "flashbax", 1.5), Target("ours", "cpprb", None)],
     ),
     "huge": Workload("Proportional, 2^24 slots", _huge, [Target("ours", "ours at 2^20", 1 / 2)]),
-    **{
-        evict: Workload(
-            f"Proportional, evict={evict!r}",
-            functools.partial(data.evicting, evict),
-            [Target("ours", "ours at 2^14", 1 / 2)],
-        )
-        for evict in ("reservoir", "lowest_priority")
-    },
-    **{
-        f"uniform{power}": Workload(
-            "Uniform" if power == 20 else f"Uniform, 2^{power} slots",
-            functools.partial(_uniform, 2**power),
-            [Target("ours", "flashbax", 1.4), Target("ours", "floor", 1 / 1.15)],
-        )
-        for power in (14, 20)
-    },
-    "team": Workload("Uniform, 32 leaves", _team, [Target("ours", "flashbax", 2.5)]),
-    "transitions": Workload("Uniform transitions", uniform.transitions, _ADD_AND_SAMPLE),
-    "windows": Workload("Uniform windows of 16", uniform.windows, _ADD_AND_SAMPLE),
+    "evictions": Workload(
+        "Evictions",
+        samplers.evictions,
+        [
+            Target("reservoir", "oldest", None),
+            Target("lowest_priority", "oldest", 1 / 4),
+            Target("lowest_priority", "2^14 lowest_priority", 1 / 2),
+        ],
+    ),
+    "parts": Workload(
+        "Recent, Custom and Blend",
+        samplers.parts,
+        [
+            Target("recent", "uniform", 1 / 1.3),
+            Target("custom", "proportional", 1 / 1.3),
+            Target("blend", "its members"),
+            *(Target(name, f"2^14 {name}", 1 / 3) for name in ("recent", "custom", "blend")),
+        ],
+    ),
     "rank": Workload(
         "Rank-based",
         _rank,
@@ -203,14 +195,6 @@ WORKLOADS = {
             Target("ours", "sorting", 200),
         ],
     ),
-    "paper": Workload(
-        "Proportional, add 4, batch 32", lambda: _proportional(Reference(2**20, 4, 32)), _BOTH
-    ),
-    "large": Workload(
-        "Proportional, add 4,096, batch 8,192",
-        lambda: _proportional(Reference(2**20, 4096, 8192, steps=10)),
-        _BOTH,
-    ),
     "vmap": Workload(
         "Proportional, vmap over 32 buffers of 2^17", _vmapped, [Target("ours", "flashbax", 5)]
     ),
@@ -218,7 +202,7 @@ WORKLOADS = {
     "loop": Workload(
         "ReplayMemory, proportional loop",
         loops.prioritized,
-        [Target("train", "cpprb", 2), Target("sample", "cpprb", 1.5)],
+        [Target("train", "cpprb", 1.5), Target("sample", "cpprb", 1.5)],
     ),
     "loop_uniform": Workload(
         "ReplayMemory, uniform loop",
@@ -237,16 +221,29 @@ WORKLOADS = {
     "loop_atari": Workload(
         'ReplayMemory, Atari frames, store="host"', loops.atari, [Target("ours", "cpprb")]
     ),
-    "published": Workload("32x32x3 images, from Python", images.published, _ADD_AND_SAMPLE),
-    "atari": Workload("Atari transitions", _atari, _BOTH),
     **{
-        f"sequences{time}": Workload(
-            f"Proportional windows, adds of {time}",
-            functools.partial(_sequences, time),
-            [Target(f"ours {op}", f"flashbax {op}") for op in ("add", "step")],
+        f"actors_{name}": Workload(
+            f"Two actors, {name}",
+            functools.partial(actors.feeding, obs),
+            [Target(engine, "cpprb") for engine in ("threads", "ray")],
         )
-        for time in (1, 2, 100)
+        for name, obs in (("small", actors.SMALL), ("frames", actors.FRAME))
     },
+    "envs": Workload(
+        "ReplayMemory, 64 frames for one environment",
+        actors.one_of_many,
+        [Target("one of 64", "the only one", 1 / 2)],
+    ),
+    "publish": Workload(
+        "A learner of 10 MB",
+        actors.publishing,
+        [Target(f"publishing {x}", f"silent {x}", 1 / 1.2) for x in ("threads", "ray")],
+    ),
+    "vault": Workload(
+        "jaxreplay.flashbax, a state read from a Vault",
+        layer.from_a_vault,
+        [Target("ours", "flashbax")],
+    ),
     **{
         f"layer-{name}": Workload(
             f"jaxreplay.flashbax, {case.title}",

@@ -1,10 +1,12 @@
-"""Soft actor-critic on Pendulum, in a plain Gymnasium loop. Run it again, and it resumes.
+"""Soft actor-critic on Pendulum, in a plain Gymnasium loop. It saves on SIGTERM, and resumes.
 
 From Haarnoja et al. 2018, "Soft Actor-Critic Algorithms and Applications". The lines about replay
 are those that mention `memory`.
 """
 
 import argparse
+import signal
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,6 +99,13 @@ def score(actor: Any, episodes: int) -> float:
     return total
 
 
+def save(folder: Path, memory: jaxreplay.ReplayMemory, learner: Learner, step: int) -> None:
+    """Each is replaced at once. A kill between them only leaves more steps to replay."""
+    memory.save(folder / "replay")
+    (folder / "draft").write_bytes(serialization.to_bytes((learner, step)))
+    (folder / "draft").replace(folder / "learner.msgpack")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=10_000, help="in all, over every run")
@@ -113,7 +122,12 @@ def main() -> None:
         memory.load(args.folder / "replay")
         print(f"resumed at step {start}, with {len(memory)} transitions")
 
-    rng = np.random.default_rng([args.seed, start])
+    def on_preemption(*_: Any) -> None:
+        save(args.folder, memory, learner, step)
+        sys.exit(f"preempted, and saved at step {step}")
+
+    step, rng = start, np.random.default_rng([args.seed, start])
+    signal.signal(signal.SIGTERM, on_preemption)  # which is how a cluster stops a job
     obs, _ = env.reset(seed=int(rng.integers(2**31)))
     for step in range(start + 1, args.steps + 1):
         action, _ = policy(learner.params["actor"], obs, rng.standard_normal(1, np.float32))
@@ -123,10 +137,7 @@ def main() -> None:
         if step > args.warmup:
             learner, _ = memory.train(learn, learner, BATCH_SIZE)
         if step % args.every == 0:
-            # Each is replaced at once. A kill between them only leaves more steps to replay.
-            memory.save(args.folder / "replay")
-            file.with_suffix(".draft").write_bytes(serialization.to_bytes((learner, step)))
-            file.with_suffix(".draft").replace(file)
+            save(args.folder, memory, learner, step)
             print(f"step {step}: return {score(learner.params['actor'], 50):.0f}", flush=True)
 
 

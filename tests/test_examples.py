@@ -154,3 +154,9 @@ def test_offline_data_gives_a_head_start(gymnax, run, monkeypatch):
     assert number("# offline transitions", output) > 30 * 30
     assert number("half offline: mean return #", output) > number("scratch: mean return #", output)
     assert is_png("offline_to_online.png")
+
+
+@pytest.mark.slow
+def test_the_recurrent_agent_needs_its_memory(run):
+    remembering, forgetting = re.findall(r": (-?[\d.]+)", run("recurrent_dqn", "--seeds=1"))
+    assert float(remembering) > 0.95 and abs(float(forgetting)) < 0.2

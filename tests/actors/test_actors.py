@@ -234,7 +234,7 @@ def test_a_thread_that_hangs_is_raised_and_warned_of(tmp_path):
     assert check(memory)[0, 0] == [0, 1, 2, 3]
     for thread in threading.enumerate():
         if thread.name.startswith("jaxreplay"):
-            thread.join()
+            thread.join(10)
 
 
 def test_a_slow_actor_sends_what_it_has(monkeypatch):

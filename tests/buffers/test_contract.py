@@ -62,15 +62,13 @@ def train_step(kind, buffer, inputs, beta=0.5):
     return lax.cond(buffer.size > 2, update, lambda same: same, buffer), batch
 
 
-@every(KINDS, MAIN_SAMPLERS, portable=True)
+@every(KINDS, [*MAIN_SAMPLERS, "custom_blend"], portable=True)
 def test_a_vmap_of_scans_matches_separate_donated_steps(kind, sampler, strict):
     """Buffers are built inside the vmap, with traced alpha and beta."""
     steps, alphas = kind.inputs(np.random.default_rng(0), (2, 14, ENVS)), np.float32([0.3, 0.9])
 
     def make(alpha):
-        return kind.make(
-            sampler if isinstance(sampler, jr.Uniform) else sampler.replace(alpha=alpha)
-        )
+        return kind.make(sampler.replace(alpha=alpha) if hasattr(sampler, "alpha") else sampler)
 
     def run(alpha, steps):
         step = functools.partial(train_step, kind, beta=alpha)
@@ -110,7 +108,8 @@ def test_lowers_for_gpu_and_tpu_and_keeps_its_types(kind, sampler):
 
     def everything(buffer, key, flag):
         buffer, batch = train_step(kind, buffer, (steps, key))
-        buffer = buffer.with_alpha(0.5).clear(where=flag)
+        has_alpha = "Custom" not in repr(sampler)
+        buffer = (buffer.with_alpha(0.5) if has_alpha else buffer).clear(where=flag)
         return buffer, buffer.top(2), buffer.priorities(batch.index)
 
     assert_lowers(everything, kind, sampler, jax.random.key(0), True)
@@ -127,6 +126,9 @@ def study_step(kind, buffer, inputs):
     ("goals", "uniform", True),
     ("lowest", "proportional"),
     ("team", "distinct"),
+    ("scored", "custom"),
+    ("first", "blend"),
+    ("sharded_goals", "recent"),
     ("mixed_goals", "proportional"),
     ("sharded_reservoir", "proportional"),
     ("sharded_goals", "uniform"),

@@ -242,9 +242,8 @@ def test_flashbax_is_not_imported():
     ("code", "error", "words"),
     [
         ("state.sum_tree_state", AttributeError, r"state\.buffer\.priorities"),
-        ("state.replace(current_index=0)", TypeError, r"current_index cannot.*clear\(\)"),
+        ("WINDOWS.init(0).replace(is_full=True)", TypeError, r"is_full cannot.*clear\(\)"),
         ("type(state)(experience=0, is_full=0, current_index=0)", TypeError, "from_state"),
-        ("from jaxreplay.flashbax.vault import Vault", ImportError, "from_state"),
         ("from jaxreplay.flashbax.buffers.sum_tree import get", ImportError, "set_priorities"),
         ("fbx.trajectory_buffer.sample", ImportError, "make_ constructor"),
         ("fbx.trajectory_buffer.misspelt", AttributeError, "misspelt"),
@@ -271,3 +270,10 @@ def test_flashbax_is_not_imported():
 def test_errors_name_the_alternative(code, error, words):
     with pytest.raises(error, match=words):
         exec(code, globals() | {"state": ITEMS.init(0)})
+
+
+def test_a_mixer_gives_each_sample_a_key_of_its_own():
+    buffer = fbx.make_item_buffer(1000, 1, 8, add_batches=True)
+    state = buffer.add(buffer.init(0), np.arange(1000))
+    sample = fbx.make_mixer([buffer, buffer], 32, [1, 1]).sample([state, state], KEY)
+    assert len({tuple(part) for part in sample.experience.reshape(4, 8).tolist()}) == 4

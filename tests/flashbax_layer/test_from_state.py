@@ -138,3 +138,15 @@ def test_a_poisoned_tree_is_mended():
     state = jax.jit(theirs.set_priorities)(state, jnp.array([1]), jnp.array([jnp.nan]))
     sample = ours.sample(fbx.from_state(state, ours), jax.random.key(0))
     assert sample.probabilities.tolist() == [0.25] * 4
+
+
+@pytest.mark.filterwarnings("ignore:::flashbax")
+def test_the_largest_priority_ever_set_stays_the_default():
+    theirs, ours = (
+        x.make_prioritised_item_buffer(4, 1, 2, priority_exponent=1.0) for x in (flashbax, fbx)
+    )
+    state = theirs.add(theirs.add(theirs.init(jnp.int32(0)), jnp.int32(1)), jnp.int32(2))
+    for priority in 9.0, 2.0:
+        state = theirs.set_priorities(state, jnp.array([0]), jnp.array([priority]))
+    buffer = ours.add(fbx.from_state(state, ours), 3).buffer
+    assert buffer.priorities(buffer.peek(3).index).tolist() == [2, 1, 9]

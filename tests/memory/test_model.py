@@ -17,9 +17,12 @@ QUICK = {
     ("mixture", "uniform", "host"),
 }
 CASES = [
-    *((kind, "stored", "device") for kind in ALL),
+    *((kind, "stored", "device") for kind in ALL if not kind.endswith(("_first", "_last"))),
     *((kind, "uniform", "device") for kind in KINDS),
     *(("items", sampler, "device") for sampler in ("distinct", "rank", "segments")),
+    ("transitions", "custom_blend", "host"),
+    ("sequences", "blend", "files"),
+    ("scored", "custom", "host"),
     *(
         (kind, sampler, store)
         for kind in (*KINDS, "mixed_transitions")

@@ -134,12 +134,12 @@ def test_a_large_read_of_wide_numbers():
 
 
 def test_large_leaves_never_visit_the_device_on_the_way_in(monkeypatch):
-    memory, sizes = jr.ReplayMemory(pixels, store="host"), []
+    memory, arrays = jr.ReplayMemory(pixels, store="host"), []
 
     def watched(program):
         def call(leaves, *inputs):
             result = program(leaves, *inputs)
-            sizes.extend(getattr(x, "nbytes", 0) for x in jax.tree.leaves((inputs, result[1:])))
+            arrays.extend(x for x in jax.tree.leaves((inputs, result[1:])) if hasattr(x, "dtype"))
             return result
 
         return call
@@ -150,7 +150,9 @@ def test_large_leaves_never_visit_the_device_on_the_way_in(monkeypatch):
     step = steps(np.random.default_rng(0), (2,)).replace(truncated=[0, 0], terminated=[0, 0])
     memory.add(step)
     memory.end_episodes(final_obs=step.final_obs)
-    assert 0 < max(sizes) < 2 * FRAME.nbytes + 100 and sum(sizes) < 4 * FRAME.nbytes
+    sizes = [x.nbytes for x in arrays]
+    assert sizes and not any(x.dtype == FRAME.dtype for x in arrays)
+    assert sum(sizes) < 6 * FRAME.nbytes  # the bookkeeping of 16 padded rows, and no more
     got = memory.get(memory.index_of(np.array([0, 25]))).data
     assert (got.obs[..., -1] == step.obs).all() and (got.next_obs[..., -1] == step.final_obs).all()
 

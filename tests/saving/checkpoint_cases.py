@@ -60,6 +60,12 @@ CASES = {
     "lowest_priority": (Items(evict="lowest_priority"), SAMPLERS["proportional"], 2),
     "agents": (AGENTS, SAMPLERS["proportional"], 2),
     "aligned": (Sequences(align="episode"), SAMPLERS["proportional"], 2),
+    "recent": (Transitions(), SAMPLERS["recent"], 2),
+    "blend": (Items(), SAMPLERS["blend"], 2),
+    "custom": (Transitions(), SAMPLERS["custom"], 2),
+    "custom_blend": (Items(), SAMPLERS["custom_blend"], 2),
+    "lowest": (Items(evict="lowest"), SAMPLERS["uniform"], 2),
+    "priority_from": (Sequences(priority_from="last"), SAMPLERS["proportional"], 2),
 }
 
 
@@ -79,15 +85,16 @@ def future(name, buffer):
 
     def everything(buffer):
         index = buffer.epoch(jax.random.key(0), 2)
-        return buffer.get(index), buffer.priorities(index)
+        states = [buffer.sampler_state(index)] if "custom" in name else []
+        return buffer.get(index), buffer.priorities(index), *states
 
     seen = {}
     for time, state in (("now", buffer), ("later", filled(kind, buffer, 1, adds=1, envs=envs))):
-        batch, priority = (jax.vmap(everything) if name == "vmapped" else everything)(state)
+        batch, *others = (jax.vmap(everything) if name == "vmapped" else everything)(state)
         seen[time + ".added"] = np.asarray(state.added)
         valid, ids = np.asarray(batch.valid), np.asarray(kind.ids(batch.data))
         order = np.argsort(ids[valid], kind="stable")
-        for path, leaf in jax.tree.leaves_with_path((batch, priority)):
+        for path, leaf in jax.tree.leaves_with_path((batch, *others)):
             if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
                 leaf = jax.random.key_data(leaf)
             leaf = np.asarray(leaf, np.float32 if leaf.dtype == jnp.bfloat16 else None)

@@ -212,3 +212,22 @@ def test_a_new_goal_is_stacked_as_the_actor_would_have_seen_it(options, goals, n
     assert t.obs["desired_goal"].tolist() == goals
     assert t.next_obs["desired_goal"].tolist() == next_goals
     assert t.reward.tolist() == [-2, -1, 0]
+
+
+def test_hindsight_can_charge_for_the_action():
+    def walk(x):
+        obs, final_obs = ({"achieved_goal": y, "desired_goal": 0 * y + 9} for y in (x, x + 1))
+        return jr.Step(obs, 0 * x + 1, 0.0 * x, x < 0, x == 2, final_obs)
+
+    def reward(achieved, desired, step):
+        return jnp.where(achieved == desired, 0.0, -1.0) - 0.5 * step.action
+
+    options = {"num_envs": 1, "autoreset": "manual", "n_step": 2, "gamma": 0.5}
+    buffer = jr.transition_buffer(walk(np.int32(0)), 8, keep_final_obs=True, **options)
+    buffer = buffer.add(walk(np.arange(3)[:, None]))
+    given = buffer, buffer.get(buffer.index_of([0, 1, 2])), jax.random.key(0)
+    options = {"strategy": "final", "probability": 1.0}
+    relabelled = jr.hindsight(*given, reward, with_step=True, **options)
+    assert relabelled.data.reward.tolist() == [-2.25, -1.75, -0.5]
+    with pytest.raises(TypeError, match=r"jax\.numpy"):
+        jr.hindsight(*given, lambda achieved, desired: np.float32(achieved == desired), **options)

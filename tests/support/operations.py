@@ -30,12 +30,18 @@ def study(kind, buffer, key, batch_size=4):
     if isinstance(storage, Transitions):
         seen["left"] = buffer.steps_left(index)
         seen["ahead"] = buffer.ahead(index, seen["left"] // 2)
+        seen["around"] = buffer.around(index, 2, before=1)
         if storage.goals:
             seen["hindsight"] = jr.hindsight(buffer, batch, key, reward_fn, terminal_fn=terminal_fn)
         values = {"action": batch.data.action // 2}
     else:
-        values = {"x": jnp.ones_like(batch.data["x"])}
+        values = {x: jnp.ones_like(batch.data[x]) for x in ("x", "score") if x in batch.data}
     if isinstance(storage, Sequences):
         seen["starts"] = buffer.episode_starts(index)
-    buffer = buffer.update_data(index, values, mask=odd)
+        seen["next"] = buffer.shift(index, 2)
+    if kind.shards == 1 and getattr(storage, "evict", "oldest") == "oldest":
+        seen["newest"] = buffer.get(buffer.index_at(jnp.arange(4), **pool))
+    buffer = buffer.update_data(
+        index, values, mask=odd, combine="sum" if isinstance(storage, Sequences) else "last"
+    )
     return buffer.update_priorities(index, kind.ids(batch.data) % 5, mask=~odd), seen

@@ -66,6 +66,11 @@ def single_adds(kind, buffer, steps, key):
     return learn(kind, kind.add(buffer, jax.tree.map(lambda x: x[0], steps)), key)
 
 
+def to_one_environment(kind, buffer, steps, key):
+    envs = jax.random.randint(key, (1,), 0, ENVS)
+    return learn(kind, kind.add(buffer, jax.tree.map(lambda x: x[:, :1], steps), envs=envs), key)
+
+
 def with_reads(kind, buffer, steps, key):
     buffer = kind.add(buffer, steps)
     other = buffer.sample(jax.random.fold_in(key, 1), 8)
@@ -102,12 +107,12 @@ def study_and_add(kind, buffer, steps, key):
         *(pytest.param(order, marks=pytest.mark.slow) for order in (several_updates, inside_cond)),
     ],
 )
-@every(samplers=MAIN_SAMPLERS, portable=True)
+@every(samplers=[*MAIN_SAMPLERS, "custom_blend"], portable=True)
 def test_orders(kind, sampler, order):
     assert_no_copy(kind, sampler, order)
 
 
-@every(samplers=MAIN_SAMPLERS, portable=True)
+@every(samplers=[*MAIN_SAMPLERS, "custom_blend"], portable=True)
 def test_under_vmap(kind, sampler):
     assert_no_copy(kind, sampler, add_sample_update, members=(2,))
 
@@ -129,6 +134,9 @@ def test_other_operations(kind, sampler, order):
         ("transitions", "proportional", single_rows, ()),
         ("transitions", "proportional", sample_update_add, ()),
         ("sequences", "uniform", with_write_back, ()),
+        ("transitions", "proportional", to_one_environment, ()),
+        ("sequences", "recent", to_one_environment, (2,)),
+        ("transitions", "custom", with_clear, ()),
         ("mixture", "proportional", sample_add_update, ()),
         ("mixture", "proportional", with_clear, (2,)),
         ("items", "proportional", sample_add_update, (2,)),
@@ -148,6 +156,10 @@ def test_other_buffers(kind, sampler, order, members):
     ("team", "uniform"),
     ("sequences", "rank"),
     ("mixed_goals", "uniform"),
+    ("scored", "custom"),
+    ("first", "blend"),
+    ("goals", "recent"),
+    ("last", "custom"),
 )
 def test_reads_along_examples_and_rewrites(kind, sampler):
     assert_no_copy(kind, sampler, add_and_study)
@@ -162,6 +174,7 @@ def test_reads_along_examples_and_rewrites(kind, sampler):
     ("episodes", "proportional"),
     ("lowest", "proportional"),
     ("reservoir", "proportional"),
+    ("scored", "custom"),
 )
 def test_evictions_and_episodes_in_other_orders(kind, sampler, order, members):
     assert_no_copy(kind, sampler, order, members)

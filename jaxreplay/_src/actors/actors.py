@@ -1,10 +1,13 @@
 """The learner's side: asks actors for chunks, stores them, and restarts actors that fail."""
 
 import collections
-import concurrent.futures
+import contextlib
 import dataclasses
+import functools
 import math
+import queue
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
 from typing import Any, Literal, Self
@@ -31,6 +34,10 @@ class _Request:
     future: Future[Chunk]
     version: int  # of the weights
     arrival: float = math.inf
+
+    @property
+    def has_arrived(self) -> bool:
+        return self.arrival < math.inf
 
 
 @dataclasses.dataclass(eq=False)
@@ -124,6 +131,7 @@ class Actors:
         self._waited, self._looked = 0.0, time.monotonic()
         self._logs: list[Any] = []
         self._error: Exception | None = None  # Every later `wait` raises it.
+        self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()  # rung at each arrival
         self._lives: list[_Life] = []
         self._hung: list[Any] = []  # threads that have been given up
         self._refills = self._owner.refills[self._position]
@@ -152,7 +160,7 @@ class Actors:
             )
         self._check()
         if self._steps_at_first is not None and self._ratio is None:
-            for _ in range(sum(x.future.done() for life in self._lives for x in life.requests)):
+            for _ in range(sum(x.has_arrived for life in self._lives for x in life.requests)):
                 self._store_next(0)
         while not self._may_draw():
             if not self._lives:
@@ -189,11 +197,10 @@ class Actors:
         """Stop the actors, close their generators, drop unstored chunks, and end the episodes."""
         self._error = RuntimeError("these Actors have been closed. Start new ones.")
         uninterrupted(self._retire, list(self._lives), min(self._timeout, _GRACE))
-        hung, self._hung = [x.name for x in self._hung if x.is_alive()], []
+        hung, self._hung = self._hung and self._engine.stop(self._hung, min(self._timeout, 1)), []
         if hung:
-            arguments.warn(
-                f"{', '.join(hung)} hangs, and a thread cannot be killed. It is left running."
-            )
+            names = ", ".join(thread.name for thread in hung)
+            arguments.warn(f"{names} hangs, and a thread cannot be killed. It is left running.")
 
     def __enter__(self) -> Self:
         return self
@@ -220,10 +227,15 @@ class Actors:
 
     def _store_next(self, seconds: float) -> None:
         """Store the chunk that arrived first, if one comes within so many seconds."""
-        start, futures = time.monotonic(), [life.requests[0].future for life in self._lives]
-        done, _ = concurrent.futures.wait(futures, seconds, concurrent.futures.FIRST_COMPLETED)
-        self._waited += time.monotonic() - start
-        if ready := [life for life in self._lives if life.requests[0].future in done]:
+        # Ctrl-C inside `concurrent.futures.wait` can leave the futures locked. A queue is safe.
+        while not self._doorbell.empty():
+            self._doorbell.get()
+        if not any(life.requests[0].has_arrived for life in self._lives):
+            start = time.monotonic()
+            with contextlib.suppress(queue.Empty):
+                self._doorbell.get(timeout=seconds)
+            self._waited += time.monotonic() - start
+        if ready := [life for life in self._lives if life.requests[0].has_arrived]:
             # An interruption could lose a chunk, and so join steps that do not follow each other.
             uninterrupted(self._store, min(ready, key=lambda life: life.requests[0].arrival))
         self._check()
@@ -234,7 +246,7 @@ class Actors:
         now = time.monotonic()
         seconds, self._looked = min(now - self._looked, self._timeout / 5), now
         for life in list(self._lives) if self._error is None else ():
-            life.silence += 0 if life.requests[0].future.done() else seconds
+            life.silence += 0 if life.requests[0].has_arrived else seconds
             if life.silence > self._timeout:
                 cause = f"sent no step for {self._timeout:g} seconds."
                 uninterrupted(self._fail, life, cause, True)
@@ -262,7 +274,7 @@ class Actors:
         future = self._engine.request(life.worker, is_behind, self._packed if is_behind else None)
         life.requests.append(request := _Request(future, self._version))
         life.version = self._version
-        future.add_done_callback(lambda _: setattr(request, "arrival", time.monotonic()))
+        future.add_done_callback(functools.partial(_arrive, weakref.ref(request), self._doorbell))
 
     def _store(self, life: _Life) -> None:
         request = life.requests.popleft()
@@ -334,6 +346,13 @@ class Actors:
             return getattr(buffer if self._pool is None else buffer.pools[self._pool], name)
 
         return int(self._owner.read(read))
+
+
+def _arrive(reference: weakref.ref[_Request], doorbell: queue.SimpleQueue[None], _: Any) -> None:
+    """The reference is weak, since a cycle through the future would keep stored chunks alive."""
+    if (request := reference()) is not None:
+        request.arrival = time.monotonic()
+        doorbell.put(None)
 
 
 def _envs_of_each(settings: buffer_rows.Settings, count: int) -> int | None:

@@ -1,0 +1,268 @@
+"""Each recipe of docs/recipes.md, against a plain statement of what its algorithm draws."""
+
+import collections
+import functools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jr
+from tests.support.checks import assert_close, assert_frequencies
+from tests.support.draws import KEY, keys, many
+from tests.support.pages import ROOT, python_blocks
+
+names = {}
+for block in python_blocks(ROOT / "docs" / "recipes.md"):
+    exec(block, names)
+recipes = types.SimpleNamespace(**names)
+
+# Each episode's length, and whether it terminates. Step t of episode i shows 100 i + t + 1.
+EPISODES = [(7, True), (2, False), (1, True), (9, False), (4, True)]
+IDS = np.concatenate([100 * i + 1 + np.arange(n) for i, (n, _) in enumerate(EPISODES)])
+LAST = np.append(np.diff(IDS) > 1, True)
+
+
+def transitions(n_step, **options):
+    terminated = LAST & np.array([EPISODES[id // 100][1] for id in IDS])
+    extras = {"policy": np.float32(IDS)}
+    steps = jr.Step(IDS, -IDS, np.float32(IDS), terminated, LAST, IDS + 1, extras)
+    options |= {"num_envs": 1, "autoreset": "manual", "n_step": n_step, "gamma": 0.5}
+    buffer = jr.transition_buffer(jax.tree.map(lambda x: x[0], steps), 32, **options)
+    return buffer.add(jax.tree.map(lambda x: x[:, None], steps))
+
+
+def following(id, n):
+    """The ids of up to `n` steps of one episode, from `id` on."""
+    return [x for x in range(id, id + n) if x in IDS]
+
+
+def n_step_return(id, n, value=lambda obs: 0):
+    steps = following(id, n)
+    terminates = EPISODES[id // 100][1] and steps[-1] + 1 not in IDS
+    rewards = sum(0.5**k * x for k, x in enumerate(steps))
+    return rewards + (0 if terminates else 0.5 ** len(steps) * value(steps[-1] + 1))
+
+
+def padded(values, n):
+    return [*values, *[0] * (n - len(values))]
+
+
+def test_q_chunking():
+    t, mask = jax.jit(recipes.action_chunks, static_argnums=2)(transitions(4), KEY, 256)
+    ids = t.obs.tolist()
+    assert set(ids) == set(IDS)
+    assert (-t.action).tolist() == [padded(following(id, 4), 4) for id in ids]
+    assert (mask == (t.action != 0)).all()
+    assert_close(t.target(1.0 * t.next_obs), np.array([n_step_return(id, 4, float) for id in ids]))
+
+
+def test_mr_q():
+    slices, batch = recipes.slices_and_returns(transitions(5, sampler=recipes.LAP), KEY, 256)
+    ids = batch.data.obs.tolist()
+    assert slices.data.reward.tolist() == [padded(following(id, 5), 5) for id in ids]
+    assert_close(batch.data.reward, np.array([n_step_return(id, 3) for id in ids]))
+
+
+def test_muzero():
+    buffer = transitions(5)
+    index = buffer.sample(KEY, 256).index
+    t, target, mask = recipes.unrolled(buffer, index, lambda obs: 2.0 * obs, unroll=2, n=3)
+    steps = [following(id, 3) for id in t.obs[:, 0].tolist()]
+    wanted = [padded([n_step_return(x, 3, lambda obs: 2 * obs) for x in own], 3) for own in steps]
+    assert_close(target, np.array(wanted))
+    assert (
+        t.extras["policy"].tolist() == [padded(own, 3) for own in steps] == (mask * t.obs).tolist()
+    )
+
+    buffer = recipes.reanalysed(buffer, buffer.index_of([0, 5]), lambda obs: -1.0 * obs, unroll=2)
+    now = buffer.get(index).data
+    assert (
+        now.extras["policy"] == jnp.where(np.isin(now.obs, [1, 2, 3, 6, 7]), -1, 1) * now.obs
+    ).all()
+
+
+def test_td_mpc2():
+    steps = {"obs": IDS, "action": -IDS, "reward": 2 * IDS, "last": LAST}
+    buffer = recipes.slice_buffer(jax.tree.map(lambda x: x[0], steps), 32, 1)
+    buffer = buffer.add(jax.tree.map(lambda x: x[:, None], steps))
+    obs, action, reward = recipes.time_major(buffer.sample(KEY, 4096))
+    starts = [id for id in IDS if id + 3 in IDS]
+    assert_frequencies([starts.index(x) for x in obs[0].tolist()], [1 / len(starts)] * len(starts))
+    assert (obs == obs[0] + np.arange(4)[:, None]).all()
+    assert (action == -obs[1:]).all() and (reward == 2 * obs[1:]).all()
+
+
+def test_r2d2():
+    steps = {"id": IDS, "state": np.float32(IDS) / 2, "done": LAST}
+    buffer = recipes.r2d2_buffer(jax.tree.map(lambda x: x[0], steps), 32, 1, length=5, period=2)
+    buffer = buffer.add(jax.tree.map(lambda x: x[:, None], steps), priority=IDS[:, None] % 7)
+    batch = buffer.top(int(buffer.size))
+    windows = [following(id, 5) for id in batch.data["id"][:, 0].tolist()]
+    assert sorted(own[0] for own in windows) == [id for id in IDS if id % 2]
+    assert buffer.priorities(batch.index).tolist() == [max(x % 7 for x in own) for own in windows]
+
+    def summing(state, steps):
+        sums = state[:, None] + steps["id"].cumsum(1)
+        return sums[:, -1], -sums
+
+    errors = [(own[0] / 2 + np.cumsum(own))[2:] for own in windows]
+    wanted = [0.9 * x.max() + 0.1 * x.mean() if x.size else 0 for x in errors]
+    assert_close(recipes.r2d2_errors(batch, summing, burn_in=2)[1], np.array(wanted))
+
+
+def stream(time, first=0):
+    """Two environments. Step t of environment e is 100 e + t."""
+    ids = first + np.arange(time)[:, None] + [0, 100]
+    ones = np.ones(ids.shape, np.float32)
+    return {"id": ids, "is_last": ids % 5 == 0, "latent": ones, "priority": ones, "visits": 0 * ids}
+
+
+def dreamer(time):
+    example = jax.tree.map(lambda x: x[0, 0], stream(1))
+    return recipes.dreamer_buffer(example, 64, 2, length=3, recent=2).add(stream(time))
+
+
+def by_first_step(buffer):
+    batch = buffer.top(int(buffer.size))
+    return batch.data["id"][:, 0].tolist(), batch
+
+
+def test_dreamer_mixes_selectors_and_writes_back():
+    buffer = dreamer(10)
+    ids, batch = by_first_step(buffer)
+    priority = np.float32(ids) + 1
+    buffer = buffer.update_priorities(batch.index, priority)
+    is_recent = np.array(ids) % 100 >= 6
+    law = 0.5 / 16 + 0.25 * priority / priority.sum() + 0.25 * is_recent / 4
+    drawn = many(buffer, 8, 2000, beta=0.0)
+    assert_frequencies([ids.index(x) for x in drawn.data["id"][:, 0, 0]], law)
+    assert (drawn.weight == 1).all()
+
+    first = buffer.get(buffer.index_at(jnp.array([9])))
+    steps, _ = recipes.written_back(buffer, first, jnp.array([[7.0, 8.0, 9.0]])).contents()
+    assert steps["latent"][:5].T.tolist() == [[7, 8, 9, 1, 1], [1] * 5]
+
+
+def test_dreamer_learns_from_each_fresh_window_first():
+    buffer, taken, queue, time = dreamer(1), 0, collections.deque(), 1
+    draw = jax.jit(functools.partial(recipes.fresh_first, batch_size=3, num_envs=2, length=3))
+    for steps in 2, 1, 8, 0, 0, 1, 2:
+        for t in range(time, time := time + steps):
+            buffer = buffer.add(stream(1, t))
+            queue += [t - 2, t + 98] * (t % 3 == 2)
+        batch, taken = draw(buffer, taken, KEY)
+        wanted = [queue.popleft() for _ in range(min(3, len(queue)))]
+        assert batch.data["id"][: len(wanted), 0].tolist() == wanted and batch.valid.all()
+    assert taken == 10
+
+
+def test_priorities_by_step_and_curious_replay():
+    buffer, starts = dreamer(10), [2, 3, 107]
+    index = buffer.index_at(9 - np.array(starts) % 100, env=np.array(starts) // 100)
+    losses = np.float32(buffer.get(index).data["id"]) / 3
+    visits = collections.Counter(x + t for x in starts for t in range(3))
+
+    ids, batch = by_first_step(new := recipes.with_step_priorities(buffer, index, losses))
+    own = np.array(
+        [[(x / 3 if x in visits else 1) ** 0.8 for x in range(id, id + 3)] for id in ids]
+    )
+    assert_close(new.priorities(batch.index), own.max(1) / 2 + own.mean(1) / 2)
+
+    ids, batch = by_first_step(new := recipes.curious(buffer, index, losses))
+    wanted = {x - 2: 1e4 * 0.7**n + (x / 3 + 0.01) ** 0.7 for x, n in visits.items()}
+    assert_close(new.priorities(batch.index), np.array([wanted.get(id, 1.0) for id in ids]))
+
+
+def items(sampler, n=6, **options):
+    return jr.item_buffer(0, 8, sampler=sampler).add(np.arange(n), **options)
+
+
+ERRORS = np.float32([0, -0.5, 1, 3, -8, 20])
+
+
+def test_lap():
+    buffer = items(recipes.LAP)
+    mass = np.maximum(np.abs(ERRORS), 1) ** 0.4
+    buffer = recipes.lap_update(buffer, buffer.peek(6).index, ERRORS).add(6)
+    mass = np.append(mass, mass.max())
+    assert_frequencies(many(buffer, 4, 2000).data[:, 0], mass / mass.sum())
+
+
+def test_a_uniform_share():
+    batches = many(items(recipes.WITH_UNIFORM_SHARE, priority=ERRORS), 4, 2000, normalize=None)
+    mass = (np.abs(ERRORS) + 1e-6) ** 0.6
+    assert_frequencies(batches.data[:, 0], law := 0.9 * mass / mass.sum() + 0.1 / 6)
+    assert_close(batches.weight, 1 / (6 * law[batches.data]))
+
+
+@pytest.mark.parametrize(("k", "count"), [(0, 8), (1, 6), (2, 4), (10, 3)])
+def test_emphasizing_recent_experience(k, count):
+    narrowed = jax.jit(functools.partial(recipes.emphasizing_recent, updates=10, least=3))
+    drawn = many(narrowed(items(jr.Recent(8), 8), k), 4, 2000).data
+    assert_frequencies(drawn, (np.arange(8) >= 8 - count) / count)
+
+
+def test_combined_experience_replay():
+    drawn = np.sort(many(items(recipes.combined(4)), 4, 2000).data)
+    assert (drawn[:, -1] == 5).all()
+    assert_frequencies(drawn[:, :-1], np.full(6, 1 / 6))
+
+
+def test_a_cap_on_uses():
+    buffer, uses = items(recipes.THREE_USES), collections.Counter()
+    for key in keys(12):
+        batch = buffer.sample(key, 2, beta=0.0)
+        drawn = batch.data[batch.valid].tolist()
+        assert all(uses[x] < 3 for x in drawn) and bool(drawn) == any(uses[x] < 3 for x in range(6))
+        uses.update(drawn)
+        buffer = buffer.update_priorities(batch.index, batch.weight)
+    assert not drawn
+
+
+def test_retiring_by_version():
+    buffer = items(recipes.FRESH_ENOUGH, priority=[0, 0, 1, 2, 2, 3])
+    buffer = buffer.update_priorities(buffer.peek(6).index, ERRORS)
+    for oldest, first in (0, 0), (2, 3):
+        drawn = many(buffer.with_sampler(params=oldest), 4, 2000).data[:, 0]
+        assert_frequencies(drawn, (np.arange(6) >= first) / (6 - first))
+
+
+def test_prioritized_level_replay():
+    scores = np.float32([3, 0.1, 7, 2, 5])
+    levels = {"seed": np.arange(5), "played_at": np.arange(5)}
+    buffer = recipes.level_buffer(4, temperature=1).add(levels, priority=scores)
+    draw = functools.partial(recipes.next_level, buffer, episode=6, staleness_share=0.3)
+    after, batch = jax.jit(jax.vmap(draw))(keys(8000))
+    by_rank, staleness = np.array([1 / 3, 0, 1, 1 / 4, 1 / 2]), np.array([6, 0, 4, 3, 2])
+    law = 0.7 * by_rank / by_rank.sum() + 0.3 * staleness / staleness.sum()
+    assert_frequencies(batch.data["seed"], law)
+    assert (jax.vmap(jr.Buffer.get)(after, batch.index).data["played_at"] == 6).all()
+
+
+def test_rlpd():
+    online = jr.item_buffer(0, 8).add(np.arange(6, 8))
+    drawn = many(recipes.halves(items(jr.Uniform()), online), 4, 2000).data
+    assert ((drawn < 6).sum(1) == 2).all()
+    assert_frequencies(drawn[:, 0], [1 / 12] * 6 + [1 / 4] * 2)
+
+
+def test_drq_and_normalized_observations():
+    frames = np.random.default_rng(0).integers(256, size=(5, 1, 2, 4, 3), dtype=np.uint8)
+    no = np.zeros((5, 1), bool)
+
+    def holding(obs, **options):
+        example = jr.Step(obs[0, 0], None, 0.0, False, False)
+        buffer = jr.transition_buffer(example, 8, num_envs=1, autoreset="next_step", **options)
+        return buffer.add(jr.Step(obs, None, no, no, no))
+
+    buffer = holding(frames, frame_stack=3)
+    stack = buffer.get(buffer.index_of([3])).data.obs
+    assert (recipes.as_channels(stack) == np.concatenate(frames[1:4], -1)).all()
+
+    buffer = holding(obs := np.float32(frames[:, :, 0, 0]))
+    t = recipes.normalized(buffer.get(buffer.index_of(np.arange(4))).data, *recipes.moments(buffer))
+    wanted = ((obs - obs.mean(0)) / (obs.std(0) + 1e-3))[:, 0]
+    assert_close((t.obs, t.next_obs), (wanted[:-1], wanted[1:]))

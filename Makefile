@@ -54,6 +54,11 @@ bench-memory: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.mapped
 	.venv-bench/bin/python -m benchmarks.soak
 
+# JAX names the build to install, such as JAX="jax[cuda13]" or JAX="jax[tpu]".
+accelerator: .venv-accelerator/ready
+	$(if $(JAX),.venv-accelerator/bin/python -m pip install -q "$(JAX)")
+	.venv-accelerator/bin/python -m benchmarks.accelerator $(ARGS)
+
 h100: .venv-h100/ready
 	.venv-h100/bin/python -m benchmarks.h100
 
@@ -72,6 +77,7 @@ extras-newest = test
 extras-adapters = adapters
 extras-ray = ray,test
 extras-bench = bench,examples,ray
+extras-accelerator = accelerator
 extras-h100 = h100
 extras-tpu = tpu
 

@@ -18,7 +18,7 @@ STEPS, EPISODE, WIDTH, PAIRS, GAMMA = 1_000_000, 1000, 29, 1024, 0.99
 
 
 def pairs(buffer: jaxreplay.Buffer, key: Array) -> tuple[Array, Array]:
-    """The recipe of docs/goals.md."""
+    """The recipe of docs/reach_goals.md."""
     sample_key, goal_key = jax.random.split(key)
     batch = buffer.sample(sample_key, PAIRS)
     offset = jax.random.geometric(goal_key, 1 - GAMMA, (PAIRS,))

@@ -6,16 +6,24 @@ as arguments pick the rows whose names contain them.
 
 import os
 import sys
+from typing import Any
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 
+import jaxreplay
 from benchmarks import programs
-from benchmarks.data_shapes import items, team_errors, teams
+from benchmarks.agents import AGENTS
+from benchmarks.data_shapes import errors, items, team_errors, teams
 from benchmarks.programs import CAPACITY, ENVS, MEMBERS, SAMPLERS, Program
 from benchmarks.reference import Reference
+from benchmarks.samplers import BLEND, CUSTOM, RECENT
+from jaxreplay._src.buffers import rows as buffer_rows
+from jaxreplay._src.memory.draws import Draw
+from jaxreplay._src.memory.programs import Programs
 
 KERNELS = {
     "items, uniform": 7,
@@ -46,7 +54,36 @@ def rows() -> dict[str, Program]:
             reference.flashbax_step(device), lambda f=init: f(jax.device_put(items())), items(ENVS)
         )
     team = programs.as_items(teams(ENVS), SAMPLERS["uniform"], error_of=team_errors)
-    return found | {"items of 32 leaves, uniform": team} | programs.reference_programs()
+    found |= {"items of 32 leaves, uniform": team} | programs.reference_programs()
+    for name, sampler in ("recent", RECENT), ("custom", CUSTOM), ("blend", BLEND):
+        found[f"items, {name}"] = programs.as_items(items(ENVS), sampler, error_of=errors)
+    return found | {agent.title: agent.ours() for agent in AGENTS.values()}
+
+
+def loops_of_a_memory(sampler: jaxreplay.Sampler, device: Any) -> int:
+    """How many loops of unknown length its programs have. Each turn of one would block the host."""
+    make = programs.as_transitions(items(ENVS), sampler).make
+    leaves, structure = jax.tree.flatten(like := jax.eval_shape(make))
+    own = Programs(structure, tuple(buffer_rows.settings(like)), False)
+    form, draw = own.form(0, False, None), Draw(256, "batch", False, False, None, None)
+    words, sent, _ = form.joined([])
+    words = np.frombuffer(bytes(4 * draw.WORDS) + words, np.uint32)
+    update = (
+        np.zeros(256, np.int32),
+        np.zeros(256, np.uint32),
+        None,
+        np.zeros(256, np.float32),
+        None,
+    )
+    adds = jax.tree.map(lambda x: np.stack([x] * 16), (words[draw.WORDS :], sent))
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    leaves = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in leaves]
+    lowered = (
+        own.large_step.lower(leaves, form, draw, update, words, sent),
+        jax.jit(own._add_each, static_argnums=1).lower(leaves, form, *adds),
+    )
+    text = "".join(x.compile({"xla_gpu_autotune_level": "0"}).as_text() for x in lowered)
+    return sum(" while(" in x and "known_trip_count" not in x for x in text.splitlines())
 
 
 def main() -> None:
@@ -63,12 +100,21 @@ def main() -> None:
         )
         print(programs.line(name, one, many), flush=True)
         copied = max(one.largest_copy, many.largest_copy // MEMBERS)
-        if not name.startswith("flashbax") and copied > 2**15:  # the rank log's fixed limit
+        # A batch may be copied, and so may the rank sampler's log, which has a fixed size.
+        batch = jax.eval_shape(
+            program.step, jax.eval_shape(program.make), program.new, jax.random.key(0)
+        )[1]
+        allowed = max(2**15, 2 * sum(x.size for x in jax.tree.leaves(batch)))
+        if not name.startswith("flashbax") and copied > allowed:
             faults.append(f"{name}: copies {copied:,} elements")
         if one.kernels > KERNELS.get(name, one.kernels):
             faults.append(f"{name}: more than {KERNELS[name]} kernels")
         if name == "items, proportional" and (one.loops or one.scratch_bytes >= 1e6):
             faults.append(f"{name}: has a loop, or 1 MB of scratch")
+    for name in "uniform", "proportional":
+        loops = loops_of_a_memory(SAMPLERS[name], card.devices[0])
+        print(f"A {name} ReplayMemory's programs have {loops} loops of unknown length.")
+        faults += [f"a {name} memory has a loop of unknown length"] * bool(loops)
     sys.exit("\n".join(faults) or 0)
 
 

@@ -58,6 +58,13 @@ def report(title: str, results: Results, comparisons: list[dict[str, Any]]) -> N
         )
 
 
+def setting() -> str:
+    machine = f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+    packages = ["jax", "flashbax", *["cpprb"] * HAS_CPPRB]
+    versions = (f"{name} {importlib.metadata.version(name)}" for name in packages)
+    return ", ".join([machine, f"Python {platform.python_version()}", *versions])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
@@ -66,16 +73,8 @@ def main() -> None:
     if unknown := set(args.workloads) - set(WORKLOADS):
         parser.error(f"no such workload: {', '.join(unknown)}")
 
-    packages = ["jax", "flashbax", *["cpprb"] * HAS_CPPRB]
-    setting = ", ".join(
-        [
-            f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores",
-            f"Python {platform.python_version()}",
-        ]
-        + [f"{name} {importlib.metadata.version(name)}" for name in packages]
-    )
-    print(setting + ("" if HAS_CPPRB else "; cpprb is not installed"))
-    everything: dict[str, Any] = {"setting": setting, "workloads": {}}
+    print(setting() + ("" if HAS_CPPRB else "; cpprb is not installed"))
+    everything: dict[str, Any] = {"setting": setting(), "workloads": {}}
     for name in args.workloads or WORKLOADS:
         workload = WORKLOADS[name]
         results = race(workload.field())

@@ -24,7 +24,8 @@ SECTIONS = {
 MAKERS = {"Mixture": jaxreplay.mixture, "FrameHistory": jaxreplay.frame_history}
 FLASHBAX = """## flashbax's interface
 
-`jaxreplay.flashbax` has [flashbax's names and arguments](flashbax.md). These two need more words.
+`jaxreplay.flashbax` has [flashbax's names and arguments](switch_from_flashbax.md).
+These two need more words.
 
 """
 PATH = Path(__file__).with_name("api.md")

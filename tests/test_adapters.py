@@ -1,4 +1,4 @@
-"""The recipes of docs/episodes.md and docs/goals.md, on real environments."""
+"""The recipes of docs/connect_environments.md, on real environments."""
 
 import gymnasium as gym
 import jax
@@ -11,11 +11,9 @@ from tests.support.draws import keys, row
 from tests.support.pages import ROOT, python_blocks
 
 ENVS = 2
-RECIPES = {"Step": jr.Step, "jax": jax, "jnp": jnp, "np": np}
-for page in "episodes.md", "goals.md":
-    for block in python_blocks(ROOT / "docs" / page):
-        if block.startswith("def from_"):
-            exec(block, RECIPES)
+RECIPES = {}
+for block in python_blocks(ROOT / "docs" / "connect_environments.md"):
+    exec(block, RECIPES)
 
 
 def transitions(steps, autoreset, masks=None, **options):

@@ -11,6 +11,7 @@ from tests.support.pages import ROOT
 
 EXAMPLES = ROOT / "examples"
 NOTEBOOKS = ["tour.ipynb", "python_loop.ipynb", "dqn_sweep.ipynb", "blind_cliffwalk.ipynb"]
+NOTEBOOKS += ["accelerator.ipynb"]
 EACH = pytest.mark.parametrize("name", NOTEBOOKS)
 
 
@@ -41,8 +42,10 @@ def test_the_notebooks_match_their_sources(builder):
 
 
 @EACH
-def test_a_notebook_is_stored_with_small_plots(name):
-    assert plots(stored(name)) and (EXAMPLES / name).stat().st_size < 300_000
+def test_a_notebook_is_stored_with_its_outputs(name):
+    cells = [cell for cell in stored(name)["cells"] if cell["cell_type"] == "code"]
+    assert all(cell["execution_count"] for cell in cells) and cells[-1]["outputs"]
+    assert (EXAMPLES / name).stat().st_size < 300_000
 
 
 def test_the_first_cell_installs_only_what_is_missing_and_keeps_jax(monkeypatch, tmp_path):

@@ -1,7 +1,8 @@
 """Writes notebooks from the scripts in this folder, and runs them: build.py [notebook ...]
 
 Colab has only the notebook and the installed package. So each notebook starts with install.py, and
-a cell such as `from dqn import DQN` becomes the source of that example, up to its `main`.
+a cell such as `from dqn import DQN` becomes the source of that example, up to its `main`. Only
+the check of accelerators needs the repository, which it clones.
 """
 
 import re
@@ -20,6 +21,7 @@ NOTEBOOKS = {
     "python_loop.ipynb": "python_loop.py",
     "dqn_sweep.ipynb": "dqn_sweep.py",
     "blind_cliffwalk.ipynb": "cliffwalk.py",
+    "accelerator.ipynb": "accelerator.py",
 }
 
 
@@ -32,7 +34,7 @@ def inline(source: str) -> str:
 
 
 def build(name: str) -> nbformat.NotebookNode:
-    scripts = HERE / "install.py", HERE / NOTEBOOKS[name]
+    scripts = [HERE / "install.py"] * (name != "accelerator.ipynb") + [HERE / NOTEBOOKS[name]]
     cells = [cell for script in scripts for cell in jupytext.read(script, fmt="py:percent").cells]
     for i, cell in enumerate(cells):
         cell.update(id=f"cell-{i}", metadata={}, source=inline(cell.source))

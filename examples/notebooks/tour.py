@@ -146,6 +146,31 @@ axes[2].set_xlabel("the step at which the transition starts")
 plt.show()
 
 # %% [markdown]
+# ## The steps around a transition
+#
+# `around` gives the single steps from a transition's first on, such as a chunk of actions to go
+# with its 5-step return. `in_episode` marks where the episode ends within the chunk.
+
+# %%
+near_the_end = replay.index_of(min(ends) - jnp.array([4, 2, 0]))
+chunks = replay.around(near_the_end, 5)
+print("steps:", chunks.data.extras, "in_episode:", chunks.in_episode.astype(int), sep="\n")
+
+# %% [markdown]
+# ## Several samplers at once
+#
+# A `Blend` gives each of its samplers a share of every batch, over the same data. Here a quarter
+# is drawn among the 20 newest items. Each reported probability counts all the ways to be drawn.
+
+# %%
+blend = jaxreplay.Blend([(0.75, jaxreplay.Proportional(0.6)), (0.25, jaxreplay.Recent(20))])
+blended = jaxreplay.item_buffer(0, len(items), sampler=blend).add(items, priority=priorities)
+plt.figure(figsize=(9, 2.5), layout="constrained")
+plt.plot(blended.peek(len(items)).probability, ".")
+plt.gca().set(xlabel="item, from the oldest", ylabel="probability", yscale="log")
+plt.show()
+
+# %% [markdown]
 # ## jit and donation
 #
 # Inside one jitted function or `scan`, a buffer is updated in place. When you call from Python,

@@ -1,6 +1,7 @@
 """One suite for both engines."""
 
 import functools
+import importlib
 import itertools
 import os
 import signal
@@ -86,14 +87,20 @@ def test_the_actors_of_a_lost_node_go_on_elsewhere(cluster):
         until(actors, lambda: min(lives()) > 1, rows=40)
     second.kill_all_processes(check_alive=False, wait=True)
     assert len(check(memory)) == 4
+    nodes = importlib.import_module("ray").nodes  # Later tests must not be sent to a dead one.
+    eventually(lambda: sum(node["Alive"] for node in nodes()) == 1)
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 120
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def assert_gone(folder):
     pids = {int(x.read_text()) for x in folder.glob("*.pid")} - {os.getpid()}
-    deadline = time.monotonic() + 20
-    while any(map(psutil.pid_exists, pids)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    eventually(lambda: not any(map(psutil.pid_exists, pids)))
     assert not [x for x in threading.enumerate() if x.name.startswith("jaxreplay")]
 
 
@@ -103,8 +110,7 @@ def test_the_ratio_holds_and_no_actor_starves(engine, tmp_path):
     with actors:
         actors.wait(16)
         assert memory.added == actors.stats()["steps"] == 100
-        while len(list(tmp_path.glob("*.pid"))) < 2:  # A process may be slow to start.
-            time.sleep(0.05)
+        eventually(lambda: len(list(tmp_path.glob("*.pid"))) == 2)  # A process is slow to start.
         for calls in range(1, 200):
             actors.wait(16)
             assert 0 <= memory.added - 100 - calls * 16 / 2.5 < 5 * ENVS

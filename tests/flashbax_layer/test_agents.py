@@ -242,7 +242,7 @@ def test_flashbax_is_not_imported():
     ("code", "error", "words"),
     [
         ("state.sum_tree_state", AttributeError, r"state\.buffer\.priorities"),
-        ("WINDOWS.init(0).replace(is_full=True)", TypeError, r"is_full cannot.*clear\(\)"),
+        ("state.replace(current_index=0)", TypeError, r"current_index cannot.*clear\(\)"),
         ("type(state)(experience=0, is_full=0, current_index=0)", TypeError, "from_state"),
         ("from jaxreplay.flashbax.buffers.sum_tree import get", ImportError, "set_priorities"),
         ("fbx.trajectory_buffer.sample", ImportError, "make_ constructor"),

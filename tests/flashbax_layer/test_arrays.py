@@ -86,7 +86,11 @@ def test_replace_keeps_the_structure_under_jit_and_vmap(period):
         stack = jax.tree.map(lambda x: jnp.stack([x, x]), state)
         new, twin = jax.jit(change)(state), jax.jit(change)(twin)
         chex.assert_trees_all_equal_structs(new, state)
-        assert fields(new) == fields(twin) == fields(jax.tree.map(lambda x: x[1], jax.vmap(change)(stack)))
+        assert (
+            fields(new)
+            == fields(twin)
+            == fields(jax.tree.map(lambda x: x[1], jax.vmap(change)(stack)))
+        )
         steps = {"x": -DATA["x"][:, :3]}
         state, twin = ours.add(new, steps), theirs.add(twin, steps)
         assert fields(state) == fields(twin)

@@ -1,4 +1,4 @@
-"""Each of flashbax's constructors beside the native one that docs/flashbax.md maps it to."""
+"""Each of flashbax's constructors beside the native one that the manual maps it to."""
 
 import flashbax as fbx
 import jax

@@ -21,10 +21,10 @@ def _where(condition, x, y):
 
 # A negative error can make the mass 0, or faulty.
 FOUR_USES = jr.Custom(
-    init=lambda priority: {"uses": 0, "error": priority},
+    init=lambda priority: {"uses": np.int32(0), "error": priority},
     update=lambda state, priority, count: {"uses": state["uses"] + count, "error": priority},
     mass=lambda state, params: _where(state["uses"] < 4, state["error"] + params, 0.0),
-    params=0.5,
+    params=np.float32(0.5),
 )
 SAMPLERS = {
     "uniform": jr.Uniform(),

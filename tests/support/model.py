@@ -324,9 +324,13 @@ class Model:
         for id in new if self.is_custom else ():
             self.state[id], self.priority[id] = self.sampler.init(self.priority[id]), 0.0
             self._settle(id, self.state[id])
+        self.new = new
         self.born = {id: self.born.get(id, self.calls) for id in self.examples}
 
     def keep_only(self, ids):
+        if self.is_custom:  # An item that is never stored is never judged.
+            masses = [self.sampler.mass(self.state[id], self.params) for id in {*self.new} - ids]
+            self.rejected -= sum(mass < 0 for mass in masses)
         for storage in self.storages:
             storage.items = [row for row in storage.items if id_of(row["step"]) in ids]
         self.refresh()

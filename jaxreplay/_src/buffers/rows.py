@@ -38,7 +38,7 @@ from jaxreplay._src.storage.table import Table as Table
 from jaxreplay._src.structures.ring import Ring
 
 B = TypeVar("B", bound=Buffer)
-State = dict[str, Array]  # a pool's logical content, named as docs/checkpoints.md lists it
+State = dict[str, Array]  # a pool's logical content, named as docs/reference.md lists it
 
 # What a buffer was built for
 

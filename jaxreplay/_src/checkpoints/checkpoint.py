@@ -1,4 +1,4 @@
-"""Saving and loading. docs/checkpoints.md describes the format."""
+"""Saving and loading. docs/reference.md describes the format."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The names in a checkpoint, and their meanings. docs/checkpoints.md describes them."""
+"""The names in a checkpoint, and their meanings. docs/reference.md describes them."""
 
 import re
 from typing import Any

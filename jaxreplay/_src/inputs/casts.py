@@ -39,7 +39,7 @@ def as_array(value: Any, name: str) -> Array | np.ndarray:
 
 
 def cast(value: Any, dtype: DType, name: str, *, may_overflow: bool = False) -> Array | np.ndarray:
-    """`value` as an array of `dtype`. The rules are tabled in docs/buffers.md.
+    """`value` as an array of `dtype`. The rules are tabled in docs/reference.md.
 
     Host data is copied, since JAX may go on reading it after the caller has reused the array.
     """

@@ -115,10 +115,14 @@ class Agent:
             state = add(state, chunk)
         step, lead = program.step, (4,)
         if members := self.members:
-            state, lead = jax.tree.map(lambda x: jnp.stack([x] * members), state), (4, members)
+            # A state that is made inside a vmap has shared cursors. That spares flashbax copies.
+            is_ours, lead = isinstance(state, jaxreplay.Buffer), (4, members)
+            axes = 0 if is_ours else state.replace(experience=0, current_index=None, is_full=None)
+            state = jax.vmap(lambda _: state, out_axes=axes)(jnp.arange(members))
 
             def step(state: Any, new: Any, key: Array) -> Any:
-                return jax.vmap(program.step)(state, new, jax.random.split(key, members))
+                each = jax.vmap(program.step, (axes, 0, 0), (axes, 0))
+                return each(state, new, jax.random.split(key, members))
 
         inputs = random(self.example, *lead, self.time, self.envs)
         return scanned(step, state, inputs, self.steps, compiles)

@@ -13,8 +13,9 @@ from jax import Array
 
 HAS_CPPRB = importlib.util.find_spec("cpprb") is not None
 # Its two ways to update a tree; the faster counts. The first is a scalar loop, which on an
-# accelerator is a hundred times slower than the second.
-FLASHBAX_DEVICES = ("cpu", "gpu") if jax.default_backend() == "cpu" else ("gpu",)
+# accelerator is a hundred times slower than the second, and on JAX 0.11.1 would take hours.
+_LOOPS_WELL = jax.default_backend() == "cpu" and jax.__version__ != "0.11.1"
+FLASHBAX_DEVICES = ("cpu", "gpu") if _LOOPS_WELL else ("gpu",)
 ALPHA, BETA, EPSILON = 0.6, 0.4, 1e-6
 
 

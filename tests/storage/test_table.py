@@ -110,11 +110,12 @@ def test_gradients_flow_through_floats_beside_other_leaves():
         max_size=6,
     )
 )
-def test_padding_is_bounded_and_widths_suit_a_tpu(leaves):
+@pytest.mark.parametrize("tiled", [True, False])
+def test_padding_is_bounded_and_widths_suit_a_tpu(tiled, leaves):
     example = [jax.ShapeDtypeStruct((n,), jnp.dtype(dtype)) for dtype, n in leaves]
-    data, blocks = sum(x.size * x.dtype.itemsize for x in example), plan(Spec.of(example))
+    data, blocks = sum(x.size * x.dtype.itemsize for x in example), plan(Spec.of(example), tiled)
     assert data <= sum(x.nbytes for x in blocks) <= data + 0.15 * max(data, 256)
-    for piece in (piece for x in blocks for piece in x.pieces):
+    for piece in (piece for x in blocks for piece in x.pieces if tiled):
         if len(piece) == 2:
             assert piece[0] % 8 == 0 and piece[1] == 128
         elif piece:

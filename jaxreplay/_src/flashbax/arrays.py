@@ -15,6 +15,7 @@ from jaxreplay._src.constructors import sequence_buffer
 from jaxreplay._src.flashbax.records import Experience, Record
 from jaxreplay._src.inputs.spec import Shape, Spec, label, named_leaves
 from jaxreplay._src.records import PyTree
+from jaxreplay._src.xla.arrays import NOWHERE, zero_unless
 
 FIELDS = {"experience", "current_index", "is_full"}
 
@@ -73,7 +74,8 @@ class _Overlay(struct.PyTreeNode):
 
     def read(self, rows: Array) -> PyTree:
         at = self._at(rows)
-        return jax.tree.map(lambda x: x.at[at].get(mode="clip"), self.experience)
+        data = jax.tree.map(lambda x: x.at[at].get(mode="clip"), self.experience)
+        return zero_unless(rows != NOWHERE, data)
 
     def write(self, rows: Array, data: PyTree) -> Self:
         at = self._at(rows)

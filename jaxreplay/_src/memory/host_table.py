@@ -156,9 +156,10 @@ class HostTable(struct.PyTreeNode):
 
 def _fetch(column: Column, number: Array, rows: Array) -> np.ndarray:
     """Runs inside a compiled program, so it must call no JAX."""
-    data = (
-        _by_number[np.asarray(number).item()].arrays[column].take(np.asarray(rows), 0, mode="clip")
-    )
+    array, wanted = _by_number[np.asarray(number).item()].arrays[column], np.asarray(rows)
+    data = array.take(wanted.ravel(), 0, mode="clip")
+    data[wanted.ravel() == NOWHERE] = 0
+    data = data.reshape(wanted.shape + array.shape[1:])
     return data[..., None].view(np.uint32) if data.itemsize > 4 else data
 
 

@@ -16,7 +16,7 @@ from jaxreplay._src.sampling.prioritized import Prioritized, decode, encode
 from jaxreplay._src.sampling.proportional import MASS_CEILING, MASS_FLOOR, ByMass
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.sum_tree import Tree
-from jaxreplay._src.structures.summaries import by_slot, put_each
+from jaxreplay._src.structures.summaries import put_each
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, saturating_add, take, zero_unless
 from jaxreplay._src.xla.assertions import expect
 
@@ -166,12 +166,14 @@ class CustomSelector(ByMass):
         return self._open(closing, changes.opened, self._first_states(priorities, None))
 
     def _update(self, slots: Array, priorities: Array) -> Self:
-        slots, largest, uses = by_slot(slots, encode(priorities))
-        states = jax.vmap(self.rule.update)(self.states(slots), decode(largest), uses)
-        new, mass, is_sound = self._judged(states, slots != NOWHERE)
-        slots = only(is_sound, slots)
-        masses = self.masses.set([(slots, mass)])
-        return new.replace(by_slot=put_each(self.by_slot, slots, states), masses=masses)
+        def revised(slots: Array, old: Array, largest: Array, uses: Array) -> tuple[Array, Self]:
+            states = jax.vmap(self.rule.update)(self.states(slots), decode(largest), uses)
+            new, mass, is_sound = self._judged(states, slots != NOWHERE)
+            by_slot = put_each(self.by_slot, only(is_sound, slots), states)
+            return jnp.where(is_sound, mass, old), new.replace(by_slot=by_slot)
+
+        masses, new = self.masses.revise(slots, encode(priorities), revised)
+        return new.replace(masses=masses)
 
     @property
     def options(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from jaxreplay._src.slots import Changes
 from jaxreplay._src.storage.layout import Layout, Placement
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures import wide
-from jaxreplay._src.structures.min_tree import Keys, MinTree, at_least
+from jaxreplay._src.structures.min_tree import Keys, MinTree, at_least, in_order
 from jaxreplay._src.structures.ring import Kept, Ring
 from jaxreplay._src.xla.arrays import iota, last_of_each, only, put, take
 
@@ -96,7 +96,7 @@ class Lowest(Eviction):
         claim, n = tuple(jnp.where(kept.flags, x, 0) for x in self._claim(measure)), kept.flags.size
         # The strongest input challenges the weakest slot, the second the second, and so on.
         weakest = self.tree.least(min(n, self.capacity))
-        strongest = jnp.flip(lax.sort((*claim, iota(n)), num_keys=len(claim) + 1)[-1])
+        strongest = jnp.flip(in_order(claim, n))
         strongest = strongest[: weakest.size]
         wins = at_least(tuple(take(x, strongest) for x in claim), self.tree.keys(weakest)[:-2])
         wins &= take(kept.flags, strongest)

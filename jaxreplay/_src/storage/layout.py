@@ -12,7 +12,7 @@ from jaxreplay._src.records import PyTree
 from jaxreplay._src.slots import Changes, Population, PriorityFrom
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.ring import Kept, Ring
-from jaxreplay._src.xla.arrays import NOWHERE, iota, only, zero_unless
+from jaxreplay._src.xla.arrays import NOWHERE, iota, only
 
 
 class ReadOptions(NamedTuple):
@@ -100,11 +100,11 @@ class Layout(struct.PyTreeNode):
         self, table: Table, slots: Array, valid: Array, options: ReadOptions
     ) -> tuple[PyTree, Any]:
         """The examples in flat `slots`, zero unless `valid`, and their `in_episode` or None."""
-        return zero_unless(valid, table.read(slots)), None
+        return table.read(only(valid, slots)), None
 
     def contents(self, table: Table) -> tuple[PyTree, Array]:
         rows = self.history()
-        return zero_unless(rows != NOWHERE, table.read(rows)), rows != NOWHERE
+        return table.read(rows), rows != NOWHERE
 
     def reprioritized(self, slots: Array, priorities: Callable[[Array], Array]) -> Self:
         """The layout after the priorities of `slots` may have changed."""

@@ -1,7 +1,8 @@
-"""Lays the leaves of a row side by side in a few arrays, whose widths suit a TPU.
+"""Lays the small leaves of a row side by side in a few arrays.
 
-A write or a read then takes one kernel, however many leaves there are. A TPU keeps a table whose
-rows do not fit its tiles transposed, and copies all of it into and out of every call.
+A write or a read then takes one kernel, however many leaves there are. On a TPU the arrays are also
+cut or padded to fit its tiles. It would otherwise keep a table transposed, and copy all of it into
+and out of every call.
 """
 
 import dataclasses
@@ -22,7 +23,9 @@ from jaxreplay._src.storage import bits
 from jaxreplay._src.xla.arrays import ceil_div
 from jaxreplay._src.xla.fusion import side_by_side
 
-_LARGE = 1024  # bytes. Such a leaf lies apart, so that reading a reward does not read a frame.
+# A leaf of so many bytes lies apart, so that it need not be cut out of its row at every read.
+_LARGE, _LARGE_ON_A_TPU = 256, 1024
+_MANY_NARROW = 32  # So many bytes or halves are slow to take out of words, and get an array.
 _PADDING = 0.15  # of a row, or of 256 bytes if the row is shorter
 _TILE = 8, 128
 _FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
@@ -122,41 +125,54 @@ def _regrouped(columns: list[Array], widths: list[int]) -> list[list[Array]]:
     ]
 
 
-def _pieces(width: int, slack: float) -> tuple[Shape, ...]:
-    """Widths of 1, 2 or 4, a multiple of 8 up to 56, or one of 128, with at most `slack` spare."""
+def _pieces(width: int, slack: float, tiled: bool) -> tuple[Shape, ...]:
+    """Widths of 1, 2 or 4, a multiple of 8 up to 56, or one of 128, with at most `slack` spare.
+
+    Without tiles, a row that none of those suits stays in one piece.
+    """
     fits = [1, 2, 4, *range(8, 57, 8), width // 128 * 128 or 128, ceil_div(width, 128) * 128]
     whole = min(x for x in fits if x >= width)
     if whole - width <= slack:
         return ((whole,) if whole > 1 else (),)
+    if not tiled:
+        return ((width,),)
     first = max(x for x in fits if x < width)
-    return (first,), *_pieces(width - first, slack)
+    return (first,), *_pieces(width - first, slack, tiled)
 
 
-def _blocks(parts: list[Part], fold: bool, slack: float, share: float) -> list[Block]:
+def _blocks(parts: list[Part], tiled: bool, fold: bool, slack: float, share: float) -> list[Block]:
     """`fold` puts integers among floats. A block may waste `slack` words, or a `share` of them."""
     size = parts[0].size
+    if len(parts) == 1 and not tiled and size * parts[0].dtype.itemsize >= _LARGE:
+        return [Block(tuple(parts), parts[0].dtype, (parts[0].shape,))]
     if len(parts) == 1 and parts[0].dtype.itemsize < 4 and -size % math.prod(_TILE) <= share * size:
         tiles = ceil_div(size, math.prod(_TILE))  # frames need no conversion to words
         return [Block(tuple(parts), parts[0].dtype, ((tiles * _TILE[0], _TILE[1]),))]
     integers = _FLOAT if fold and any(x.dtype == _FLOAT for x in parts) else _WORD
-    carriers = {x: x.dtype if x.dtype.kind == "f" else integers for x in parts}
+
+    def is_own_carrier(dtype: DType) -> bool:
+        is_many = sum(x.size for x in parts if x.dtype == dtype) >= _MANY_NARROW
+        return dtype.kind == "f" or (is_many and dtype.itemsize < 4 and not tiled)
+
+    carriers = {x: x.dtype if is_own_carrier(x.dtype) else integers for x in parts}
     blocks = (
         Block(tuple(x for x in parts if carriers[x] == carrier), carrier)
         for carrier in dict.fromkeys(carriers.values())
     )
     return [
-        Block(x.parts, x.carrier, _pieces(x.width, max(slack, share * x.width))) for x in blocks
+        Block(x.parts, x.carrier, _pieces(x.width, max(slack, share * x.width), tiled))
+        for x in blocks
     ]
 
 
 @functools.cache
-def plan(spec: Spec) -> tuple[Block, ...]:
-    """The fewest arrays that keep within the padding."""
+def plan(spec: Spec, tiled: bool) -> tuple[Block, ...]:
+    """The fewest arrays that keep within the padding. They are `tiled` for a TPU."""
     groups: dict[Any, list[Part]] = {}
     for i, leaf in enumerate(spec.leaves):
         plain = jax.eval_shape(bits.plain, jax.ShapeDtypeStruct(leaf.shape, leaf.dtype))
         if plain.size:
-            large = plain.size * plain.dtype.itemsize >= _LARGE
+            large = plain.size * plain.dtype.itemsize >= (_LARGE_ON_A_TPU if tiled else _LARGE)
             group = leaf.path if large else any(map(leaf.within, spec.apart))
             groups.setdefault((large, group), []).append(Part(i, plain.shape, plain.dtype))
     data = sum(x.size * x.dtype.itemsize for parts in groups.values() for x in parts)
@@ -168,7 +184,7 @@ def plan(spec: Spec) -> tuple[Block, ...]:
 
     choices = itertools.product((False, True), ((7, _PADDING), (7, 0), (3, 0), (0, 0)))
     plans = (
-        tuple(block for parts in groups.values() for block in _blocks(parts, fold, *waste))
+        tuple(block for parts in groups.values() for block in _blocks(parts, tiled, fold, *waste))
         for fold, waste in choices
     )
     return min(plans, key=cost)

@@ -14,7 +14,7 @@ from jaxreplay._src.storage.lanes import Lanes, NewRows, View
 from jaxreplay._src.storage.layout import Reach, ReadOptions
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.ring import Kept
-from jaxreplay._src.xla.arrays import iota, zero_unless
+from jaxreplay._src.xla.arrays import iota, only
 
 
 class Windows(View):
@@ -61,11 +61,11 @@ class Windows(View):
         self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, options: ReadOptions
     ) -> tuple[PyTree, Any]:
         env, at, steps = env[:, None], at[:, None], iota(self.signature.length)[None]
-        data = table.read(lanes.row(env, at + steps))
-        if self.signature.end_leaves is None:
-            return zero_unless(valid, data), None
-        in_episode = valid[:, None] & lanes.same_episode(env, at, steps)
-        return zero_unless(in_episode if self.reach.cut else valid, data), in_episode
+        shown, in_episode = valid[:, None], None
+        if self.signature.end_leaves is not None:
+            in_episode = shown & lanes.same_episode(env, at, steps)
+            shown = in_episode if self.reach.cut else shown
+        return table.read(only(shown, lanes.row(env, at + steps))), in_episode
 
     def episode_starts(self, lanes: Lanes, env: Array, at: Array) -> Array:
         env, at, steps = env[:, None], at[:, None], iota(self.signature.length)[None]

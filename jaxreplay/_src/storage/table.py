@@ -25,9 +25,9 @@ from jaxreplay._src.xla.gradients import guarded, witnessed
 
 
 class Table(struct.PyTreeNode):
-    """Data by row."""
+    """Data by row. After the last row comes one of zeros, which is quicker to read than to mask."""
 
-    arrays: tuple[tuple[Array, ...], ...]  # for each block, its pieces: [rows, *piece]
+    arrays: tuple[tuple[Array, ...], ...]  # for each block, its pieces: [rows + 1, *piece]
     witness: Array | None  # float32[], if some floats are kept as their bits
     blocks: tuple[Block, ...] = struct.field(pytree_node=False)
     spec: Spec = struct.field(pytree_node=False)
@@ -35,10 +35,11 @@ class Table(struct.PyTreeNode):
 
     @classmethod
     def zeros(cls, spec: Spec, rows: int) -> Self:
-        blocks = plan(spec)
+        blocks = plan(spec, tiled=jax.default_backend() == "tpu")
         try:
             arrays = tuple(
-                tuple(jnp.zeros((rows, *piece), x.carrier) for piece in x.pieces) for x in blocks
+                tuple(jnp.zeros((rows + 1, *piece), x.carrier) for piece in x.pieces)
+                for x in blocks
             )
         except jax.errors.JaxRuntimeError as error:
             if "out of memory" not in str(error).lower() and "RESOURCE_EXHAUSTED" not in str(error):
@@ -55,12 +56,12 @@ class Table(struct.PyTreeNode):
         return block.unpack(take_rows(pieces, rows), rows.size)
 
     def read(self, rows: Array) -> PyTree:
-        """The data in `rows`, of any shape. XLA drops the blocks that the caller does not use."""
+        """The data in `rows`, of any shape, and zeros for NOWHERE. XLA drops what is not used."""
         return self._leaves([take_rows(pieces, rows.ravel()) for pieces in self.arrays], rows.shape)
 
     def whole(self) -> PyTree:
         """All rows, in order. A gather from the result reads only the rows that it needs."""
-        return self._leaves(self.arrays, (self.rows,))
+        return jax.tree.map(lambda x: x[:-1], self._leaves(self.arrays, (self.rows + 1,)))
 
     def _leaves(self, arrays: Sequence[Sequence[Array]], axes: tuple[int, ...]) -> PyTree:
         plain: dict[int, Array] = {}

@@ -23,7 +23,7 @@ from jaxreplay._src.storage.returns import returns
 from jaxreplay._src.storage.steps import as_added, flagged
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.ring import Kept
-from jaxreplay._src.xla.arrays import interleaved, iota, zero_unless
+from jaxreplay._src.xla.arrays import interleaved, iota, only, second_axis_last, zero_unless
 
 
 def _stored(step: Step) -> Step:
@@ -136,7 +136,7 @@ class Transitions(View):
         """The transitions of at most `longest` steps that start at flat positions."""
         later = iota(longest)[None]
         window = env[:, None], at[:, None] + later
-        first, ahead = table.read(lanes.row(env, at)), table.read(lanes.row(*window))
+        first, ahead = table.read(only(valid, lanes.row(env, at))), table.read(lanes.row(*window))
         kind = lanes.kind(*window)
 
         # A terminal step counts, and an observation-only row does not.
@@ -153,12 +153,11 @@ class Transitions(View):
         if not self.signature.keep_final_obs:
             taken -= terminated.astype(jnp.int32)
 
-        action, extras = zero_unless(valid, (first.action, first.extras))
         obs, next_obs = (
             self._observation(lanes, table, env, x, valid)
             for x in (at, lanes.ring.wrap(at + taken))
         )
-        return Transition(obs, action, reward, discount, next_obs, extras)
+        return Transition(obs, first.action, reward, discount, next_obs, first.extras)
 
     def step(self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array) -> Step:
         """The steps at flat positions, with their observations stacked."""
@@ -183,10 +182,10 @@ class Transitions(View):
 
         def observed(leaf: int, frames: int | None) -> Array:
             back = jnp.flip(iota(frames or 1))[None]
-            obs = table.read(lanes.row(env[:, None], at[:, None] - jnp.minimum(back, past))).obs
+            rows = lanes.row(env[:, None], at[:, None] - jnp.minimum(back, past))
             shown = valid[:, None] & ((back <= past) | (self.signature.padding == "repeat"))
-            stack = zero_unless(shown, jax.tree.leaves(obs)[leaf])  # [batch, frames, ...]
-            return stack.squeeze(1) if frames is None else jnp.moveaxis(stack, 1, -1)
+            stack = jax.tree.leaves(table.read(only(shown, rows)).obs)[leaf]  # [batch, frames, ...]
+            return stack.squeeze(1) if frames is None else second_axis_last(stack)
 
         leaves = [observed(leaf, frames) for leaf, frames in enumerate(self.signature.stacks)]
         return jax.tree.unflatten(jax.tree.structure(self.signature.spec.abstract().obs), leaves)

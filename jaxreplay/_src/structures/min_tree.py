@@ -1,5 +1,7 @@
 """A 16-way tree that finds the slots with the least keys, without a pass over them all."""
 
+import functools
+import operator
 from typing import Any, Self
 
 import jax
@@ -8,12 +10,13 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jaxreplay._src.xla.arrays import iota, put, take
-from jaxreplay._src.xla.fusion import once_if
+from jaxreplay._src.xla.arrays import iota, put, sums_of_rows, take
+from jaxreplay._src.xla.fusion import in_memory, once_if
 from jaxreplay._src.xla.ordering import after
 
 _WIDTH, _SHIFT = 16, 4
 _TOP = 256  # the last level has at most so many nodes
+_FEW = 512  # Comparing all pairs of so many keys is quicker than sorting them.
 _LARGEST = np.uint32(2**32 - 1)
 
 Keys = tuple[Array, ...]  # uint32[...] for each word, the most significant first
@@ -34,6 +37,19 @@ def at_least(a: Keys, b: Keys) -> Array:
     for x, y in reversed(list(zip(a[:-1], b[:-1], strict=True))):
         result = (x > y) | (x == y) & result
     return result
+
+
+def in_order(keys: Keys, k: int) -> Array:
+    """The positions of the `k` least keys, in order. Among equals, the earlier comes first."""
+    places = iota(keys[0].size)
+    if places.size > _FEW:
+        return lax.sort((*keys, places), num_keys=len(keys) + 1)[-1][:k]
+    words = in_memory(jnp.stack(keys))
+    own, other = tuple(x[:, None] for x in words), tuple(x[None] for x in words)
+    is_equal = functools.reduce(operator.and_, map(operator.eq, own, other))
+    is_later = places[:, None] > places[None]
+    less, tied = sums_of_rows(~at_least(other, own), is_equal & is_later)
+    return put(places[:k], less + tied, places, unique_indices=True)
 
 
 def _children(parents: Array) -> Array:
@@ -84,10 +100,12 @@ class MinTree(struct.PyTreeNode):
 
     def least(self, k: int) -> Array:
         """The `k` slots with the least keys, in order. They lie below the `k` least nodes."""
-        nodes = iota(self.levels[-1][0].size)
-        for level in reversed(self.levels):
-            if level is not self.levels[-1]:
-                nodes = _children(nodes).ravel()
-            keys = (jnp.where(nodes < x.size, take(x, nodes), _LARGEST) for x in level)
-            nodes = lax.sort((*keys, nodes), num_keys=len(level))[-1][:k]
+        nodes = in_order(self.levels[-1], k)
+        for level in reversed(self.levels[:-1]):
+            nodes = _children(nodes).ravel()
+            keys = tuple(jnp.where(nodes < x.size, take(x, nodes), _LARGEST) for x in level)
+            # Two choices among 4k keys are much less work than one among 16k.
+            fours = in_order(_least(tuple(x.reshape(-1, 4) for x in keys)), k)
+            near = (fours[:, None] * 4 + iota(4)[None]).ravel()
+            nodes = take(nodes, take(near, in_order(tuple(take(x, near) for x in keys), k)))
         return nodes

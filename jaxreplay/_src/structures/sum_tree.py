@@ -15,7 +15,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.structures.noise import Noise, point_in
-from jaxreplay._src.xla.arrays import put, take
+from jaxreplay._src.xla.arrays import NOWHERE, iota, only, put, take
 from jaxreplay._src.xla.fusion import (
     by_platform,
     computed_once,
@@ -27,6 +27,7 @@ from jaxreplay._src.xla.gathers import LANES, at_largest, row_around, sums_befor
 from jaxreplay._src.xla.ordering import after, touch
 
 _WIDTH, _SHIFT = 16, 4  # siblings fill one cache line
+_ONE = 0x3F800000  # the bits of 1.0
 _TOP = 4096  # the last stored level has at most so many nodes
 
 T = TypeVar("T")
@@ -99,6 +100,27 @@ class Tree(struct.PyTreeNode):
     def set(self, writes: list[tuple[Array, Any]]) -> Self:
         """Make the writes in order. Each gives distinct slots, or NOWHERE, and their new leaves."""
         return self._set([(_after_last_write(slots, self), x) for slots, x in writes])
+
+    def revise(
+        self, slots: Array, codes: Array, rule: Callable[..., tuple[Array, T]]
+    ) -> tuple[Self, T]:
+        """Change the leaves of `slots`, which may repeat, and which come with uint32 `codes`.
+
+        `rule(slots, leaves, largest, counts)` gets each slot once, among NOWHERE, with its leaf,
+        its largest code and how often it came. It returns the new leaves, and any other result.
+        """
+        old, place = take(self.leaves, slots), iota(slots.size)
+        # Each row signs its leaf, and the signature that stays stands for all the rows of that
+        # slot. Unlike sorting, that takes linear time. A signature's bits are a normal float's.
+        slots = after(_after_last_write(slots, self), old)
+        signed = put(self.leaves, slots, lax.bitcast_convert_type(place + _ONE, jnp.float32))
+        leader = lax.bitcast_convert_type(take(signed, slots), jnp.int32) - _ONE
+        slots, leader = together(slots, only(slots != NOWHERE, leader))
+        largest = put(jnp.zeros_like(codes), leader, codes, lax.scatter_max)
+        counts = put(jnp.zeros_like(place), leader, 1, lax.scatter_add)
+        slots = only(leader == place, slots)
+        leaves, result = rule(slots, old, largest, counts)
+        return self._with_leaves(put(signed, slots, leaves), slots), result
 
     def _set(self, writes: list[tuple[Array, Any]]) -> Self:
         if not writes:

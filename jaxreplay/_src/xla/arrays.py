@@ -1,6 +1,7 @@
 """Array operations in the forms that XLA compiles well."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -158,11 +159,15 @@ def run_holding(lengths: Array, n: Array) -> tuple[Array, Array]:
     if lengths.size > 8 * _SHORT:
         run = jnp.searchsorted(starts[1:], n, "right", method="scan_unrolled").astype(jnp.int32)
         return run, n - take(starts, run)
-    # A CPU keeps a reduction with two results in one loop, and would write all pairs out for one.
-    passed, zero = starts[None, 1:] <= n[:, None], np.int32(0)
-    terms = passed.astype(jnp.int32), jnp.where(passed, lengths[None, :-1], zero)
-    run, start = lax.reduce(terms, (zero, zero), lambda a, b: tuple(map(lax.add, a, b)), [1])
+    passed = starts[None, 1:] <= n[:, None]
+    run, start = sums_of_rows(passed, jnp.where(passed, lengths[None, :-1], 0))
     return run, n - start
+
+
+def sums_of_rows(a: Array, b: Array) -> tuple[Array, Array]:
+    """As int32. A CPU keeps two sums in one loop, and would write all the terms out for one."""
+    terms, zeros = (a.astype(jnp.int32), b.astype(jnp.int32)), (np.int32(0), np.int32(0))
+    return lax.reduce(terms, zeros, lambda x, y: tuple(map(lax.add, x, y)), [1])
 
 
 def running_products(x: Array, axis: int) -> Array:
@@ -217,6 +222,12 @@ _where_bits.defjvp(lambda xs, dxs: (_where_bits(*xs), jnp.where(xs[0], dxs[1], d
 def interleaved(a: Array, b: Array) -> Array:
     """`a[0], b[0], a[1], ...`. Unlike a concatenation, a select keeps every float's bits."""
     return select(iota(2)[None] == 0, a[:, None], b[:, None]).reshape(2 * len(a), *a.shape[1:])
+
+
+def second_axis_last(x: Array) -> Array:
+    """`jnp.moveaxis(x, 1, -1)`. A CPU transposes three axes several times as fast as five."""
+    flat = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    return jnp.swapaxes(flat, 1, 2).reshape(len(x), *x.shape[2:], x.shape[1])
 
 
 def zero_unless(flags: Array, tree: T) -> T:

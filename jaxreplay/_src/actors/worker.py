@@ -181,4 +181,6 @@ _RETURNED = _Ending(has_returned=True)
 
 def _copy(x: Any) -> Any:
     """The actor may go on to change or to donate what it has yielded."""
+    if type(x) is np.ndarray:
+        return x.copy()
     return jnp.copy(x) if isinstance(x, jax.Array) and is_key(x.dtype) else np.array(x)

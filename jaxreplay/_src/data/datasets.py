@@ -244,7 +244,8 @@ class _Rows:
         self.settings = new._replace(num_envs=1, shards=1, autoreset="manual", has_priorities=False)
 
         ended = parts.with_final_rows(new.keep_final_obs)
-        self._finals = ended + np.arange(1, len(ended) + 1)  # the positions of those rows
+        # The positions of those rows, and then one past all rows, so that the list is never empty.
+        self._finals = np.append(ended + np.arange(1, len(ended) + 1), parts.steps + len(ended))
         kind = np.insert(parts.kinds, ended + 1, OBS_ONLY)
         zero, never = np.zeros(1, np.int32), np.broadcast_to(False, kind.shape)
         self.held = [
@@ -261,7 +262,7 @@ class _Rows:
         wanted = np.flatnonzero(positions >= 0)
         at = positions.ravel()[wanted]
         finals = np.searchsorted(self._finals, at, "right")  # so many, up to and with each row
-        is_final, step = finals > np.searchsorted(self._finals, at), at - finals
+        is_final, step = self._finals.take(finals - 1, mode="clip") == at, at - finals
         part = np.searchsorted(self._parts.firsts, step, "right") - 1
         # Files are read in slices, so the rows are taken in runs of consecutive ones.
         breaks = (np.diff(at) != 1) | (np.diff(wanted) != 1) | (np.diff(part) != 0)

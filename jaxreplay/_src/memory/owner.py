@@ -83,7 +83,7 @@ class Owner:
 
         def apply_and_draw() -> Any:
             groups = self._groups(reports_failures=True)
-            adds = groups.pop() if groups and groups[-1].is_usual else None
+            adds = groups.pop() if groups and groups[-1].joins_a_draw else None
             update = groups.pop() if groups and groups[-1].form is None else None
             self._apply_all(groups)
             # An add of nothing saves compiling the same program without an add.

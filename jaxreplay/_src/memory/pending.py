@@ -12,6 +12,7 @@ from jaxreplay._src.memory.adds import Add, Form
 
 GROUPS_IN_A_SCAN = 16  # The queue is full at so many, and one compiled call then makes them all.
 _MOST_BYTES = 2**20
+_LONGEST_WITH_A_DRAW = 64  # steps, as in an actor's chunk
 
 
 class Update(NamedTuple):
@@ -29,8 +30,13 @@ class Group(NamedTuple):
 
     @property
     def is_usual(self) -> bool:
-        """Whether it holds adds of the size that is compiled into draws."""
+        """Whether it holds adds of the size that short ones are joined to."""
         return self.form is not None and self.calls[0].time <= self.form.usual_time
+
+    @property
+    def joins_a_draw(self) -> bool:
+        """Each size of add that does is one more program for each kind of draw."""
+        return self.form is not None and self.calls[0].time <= _LONGEST_WITH_A_DRAW
 
 
 class Pending:

@@ -25,6 +25,8 @@ from benchmarks import programs
 from benchmarks.data_shapes import items
 from benchmarks.programs import CAPACITY, ENVS, MEMBERS, SAMPLERS, Program
 
+jax.default_backend = lambda: "tpu"  # so that tables are laid out as they are there
+
 KERNELS = {"items, proportional": 120, "items, rank": 600}
 RANK_SECONDS, SCRATCH = 10, 32e6
 OBSERVATIONS = [

@@ -2,7 +2,7 @@
 
 From Horgan et al. 2018, "Distributed Prioritized Experience Replay". Each actor has its own rate of
 exploration, and gives each step its first priority. Here that is the one-step error, while the
-learner's returns have three steps.
+learner's returns have five steps.
 """
 
 import argparse
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("--engine", choices=["threads", "ray"], default="threads")
     parser.add_argument("--address", help="of a Ray cluster; by default Ray runs on this machine")
     parser.add_argument("--actors", type=int, default=3)
-    parser.add_argument("--updates", type=int, default=40_000, help=f"at most, until {GOAL}")
+    parser.add_argument("--updates", type=int, default=100_000, help=f"at most, until {GOAL}")
     parser.add_argument(
         "--crash-at", type=int, default=0, help="under Ray, kill an actor at this update"
     )
@@ -120,7 +120,7 @@ def main() -> None:
         start_ray(args.address)
 
     envs = gym.make_vec("CartPole-v1", args.actors * ENVS)  # only to describe the memory
-    options = {"n_step": 3, "gamma": GAMMA, "sampler": jaxreplay.Proportional()}
+    options = {"n_step": 5, "gamma": GAMMA, "sampler": jaxreplay.Proportional()}
     memory = jaxreplay.ReplayMemory(jaxreplay.gymnasium.make_buffer, envs, 100_000, **options)
     learner = initial(args.seed)
     with jaxreplay.Actors(

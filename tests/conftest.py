@@ -53,6 +53,7 @@ def platform(request, monkeypatch):
         return others.get(request.param, default)(*args)
 
     monkeypatch.setattr(jax.lax, "platform_dependent", choose)
+    monkeypatch.setattr(jax, "default_backend", lambda: request.param)  # It lays tables out.
     # JAX keeps traces apart by this setting, which a CPU ignores.
     with jax.default_matmul_precision({"cuda": "high", "tpu": "highest"}[request.param]):
         yield

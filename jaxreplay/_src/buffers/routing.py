@@ -70,7 +70,7 @@ class Router(struct.PyTreeNode):
             return new
         new = self._write(change, reads.before_write)
         if change.index is not None and trace_of(new.cores[0].added):
-            # A later write must wait for this one to find its rows. Without one, XLA drops this.
+            # This notes the rows as read, so that a later write waits until they have been found.
             new.read_at(Core.rows, change.index)
         return new
 

@@ -132,7 +132,7 @@ def _load(root: Path, like: Any, given: Outside | None) -> tuple[Any, Notes]:
                 read = content.read(root, manifest, buffer, outside.like, outside.columns)
         except (OSError, ValueError):
             overtaken = folders.read_manifest(root)["folder"] != manifest["folder"]
-            if "True" in team.gather(str(overtaken)):  # by a save, which removed these files
+            if "True" in team.gather(str(overtaken)):  # A newer save has removed these files.
                 continue
             raise
         if len(set(team.gather(manifest["folder"]))) == 1:

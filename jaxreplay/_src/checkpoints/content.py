@@ -53,7 +53,7 @@ def write(
 def read(
     root: Path, manifest: Manifest, buffer: Buffer, whole: Buffer, columns: Sequence[Columns]
 ) -> Content:
-    """All that comes from the files. No memory is taken until they bear out every shape."""
+    """Read everything from the files. Their shapes are checked before any memory is taken."""
     members, files = Members.of(buffer), _open(root, manifest)
     settings = formats.by_pool(manifest["settings"])
 

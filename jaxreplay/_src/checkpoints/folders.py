@@ -56,7 +56,7 @@ def _sweep(root: Path) -> None:
     if not journal.exists():
         return
     for name in set(journal.read_text(errors="replace").split()) - {_committed(root)}:
-        # A subfolder with a manifest has since become a checkpoint in its own right.
+        # A subfolder with a manifest of its own is another checkpoint, and must stay.
         if _SUBFOLDER.fullmatch(name) and not (root / name / MANIFEST).exists():
             shutil.rmtree(root / name, ignore_errors=True)
     journal.unlink()

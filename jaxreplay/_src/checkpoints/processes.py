@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 
 from jaxreplay._src.buffers.rows import Members
 
-_LONGEST = 64  # bytes in a word
+_LONGEST = 64  # bytes in a string that is gathered
 
 
 class Team(NamedTuple):
@@ -36,7 +36,7 @@ class Team(NamedTuple):
         return not self.shared or jax.process_index() == 0
 
     def gather(self, word: str) -> list[str]:
-        """Every process's word, the leader's first."""
+        """The string that each process passes, starting with that of the first process."""
         if not self.shared:
             return [word]
         own = np.frombuffer(word.encode().ljust(_LONGEST), np.uint8)

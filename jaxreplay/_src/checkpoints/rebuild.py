@@ -40,7 +40,7 @@ def rebuild(root: Path, manifest: Manifest) -> Buffer:
         ) from error
 
 
-@functools.lru_cache(1)  # so that a load that a save has overtaken is quick to start again
+@functools.lru_cache(1)  # A load starts again if a save replaces its files.
 def _abstract(described: str, _setting: Any) -> Buffer:
     settings, trees, axis = json.loads(described)
     each_pool = list(formats.by_pool(settings).values())

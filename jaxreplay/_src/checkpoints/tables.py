@@ -35,7 +35,7 @@ class TableFiles:
         self.row_bytes = math.prod(members.axes) * sum(
             row.size * row.dtype.itemsize for row in self.each.values()
         )
-        # Chunks are even, since the last one is padded to the others' length.
+        # The rows are divided evenly, since a short last chunk would be padded to full length.
         chunks = max(1, ceil_div(self.rows * self.row_bytes, CHUNK_BYTES))
         self.chunk = ceil_div(self.rows, chunks)
 

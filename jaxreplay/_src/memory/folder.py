@@ -45,7 +45,7 @@ class Folder:
                 f"delete that memory and any environment that records into it."
             ) from None
         self.close = weakref.finalize(self, _release, self.path, lock, os.getpid())
-        _sweep(self.path)  # what a killed run left
+        _sweep(self.path)  # A run that was killed may have left files.
 
     def zeros(self, shape: Shape, dtype: DType) -> np.ndarray:
         """An array in a new file, which is removed with it."""

@@ -16,7 +16,7 @@ from jaxreplay._src.sampling.prioritized import Prioritized, decode, encode
 from jaxreplay._src.sampling.proportional import MASS_CEILING, MASS_FLOOR, ByMass
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.sum_tree import Tree
-from jaxreplay._src.structures.summaries import put_each
+from jaxreplay._src.structures.summaries import put_each, take_each
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, saturating_add, take, zero_unless
 from jaxreplay._src.xla.assertions import expect
 
@@ -122,7 +122,7 @@ class CustomSelector(ByMass):
         return self.spec
 
     def states(self, slots: Array) -> PyTree:
-        return jax.tree.map(lambda x: take(x, slots), self.by_slot)
+        return take_each(self.by_slot, slots)
 
     def priorities(self, slots: Array) -> Array:
         return take(self.masses.leaves, slots)

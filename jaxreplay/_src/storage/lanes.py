@@ -5,8 +5,8 @@
     | unused    | past | open  open  ----  open  open | waiting | unused    |
 
 An example starts at one row, and needs some later rows and perhaps some earlier ones. So the
-newest rows wait for their future, and the oldest close early, once their past is overwritten. In
-between, the view can rule a row out. Lanes lie one after another in the table.
+newest rows cannot be drawn yet, and the oldest no longer once their earlier rows are overwritten.
+In between, the view can rule a row out. Lanes lie one after another in the table.
 """
 
 from typing import Any, NamedTuple, Self
@@ -158,7 +158,7 @@ class Lanes(Layout):
         return self.reach.past and jnp.minimum(self.depth(env, at), self.reach.past)
 
     def _waiting(self, env: Array) -> Array | int:
-        """How many of a lane's newest rows still lack their future."""
+        """How many of a lane's newest rows wait for later rows before they can be drawn."""
         future = self.reach.future
         return jnp.minimum(take(self.episodes.elapsed, env), future) if self.reach.cut else future
 

@@ -1,4 +1,4 @@
-"""The distribution P(r) ~ (r + 1) ** -alpha over ranks r below a size, both traced, table-free.
+"""The distribution P(r) ~ (r + 1) ** -alpha over the ranks below a size. Both are traced.
 
 The first ranks are summed one by one. Beyond them, a rank's mass is the integral of x ** -alpha
 over its unit interval, which is right to alpha * (alpha + 1) / 100,000 and has a closed inverse.
@@ -59,7 +59,7 @@ class PowerLaw(NamedTuple):
         return _real(ranks + 1) ** -self.alpha
 
     def _tail_mass(self, start: Array, width: Array) -> Array:
-        """The mass of `width` ranks from `start`, in a form that does not cancel."""
+        """The mass of `width` ranks from `start`, in a form that loses no precision."""
         x, power = _real(start) + 0.5, 1 - self.alpha
         log_ratio = jnp.log1p(_real(width) / x)
         growth = jnp.where(power == 0, log_ratio, jnp.expm1(power * log_ratio) / _nonzero(power))
@@ -84,7 +84,7 @@ class PowerLaw(NamedTuple):
         return Pieces(edges, jnp.where(width > 0, masses, 0))
 
     def segments(self, k: int) -> Pieces:
-        """`k` pieces of near-equal mass. A rank that outweighs one gets a piece to itself."""
+        """`k` pieces of near-equal mass. A rank of more than that mass is a piece by itself."""
         octaves = self.octaves()
         quantiles = _real(iota(k)) * (octaves.masses.sum() / k)
         start, width, before = octaves.reached(quantiles)

@@ -45,7 +45,7 @@ _FEW = 256  # comparing all pairs of so many entries beats XLA's sort
 
 
 def _log_size(num_slots: int) -> int:
-    """Each change takes a pass over the log, and each merge one over the base: this evens them."""
+    """The log's length, which balances a pass over it at each change against the merges' cost."""
     return min(32 * math.isqrt(num_slots), num_slots, _LONGEST_LOG)
 
 
@@ -76,7 +76,7 @@ class RankIndex(struct.PyTreeNode):
     log_alive: Array  # bool[log], in order of arrival
     log_gap: Array  # int32[log], in order of arrival: how many base entries outrank it
     log_order: Array  # int32[log]: arrival numbers, sorted
-    log_used: Array  # int32[]: what lies beyond it in the log's arrays means nothing
+    log_used: Array  # int32[]: how many of the log's entries are in use
 
     @classmethod
     def empty(cls, num_slots: int) -> Self:
@@ -152,7 +152,7 @@ class RankIndex(struct.PyTreeNode):
         entries, log = _sorted(_entries(slots, keys)), self.log_alive.size
         if slots.size <= log:
             return self._insert(entries, present) if slots.size else self
-        # Smallest keys first, so that a slot's largest is the one that stays.
+        # The smallest keys are written first, so that a slot's largest is the one that stays.
         chunks = ceil_div(slots.size, log)
         entries = jnp.pad(entries, ((0, chunks * log - slots.size), (0, 0)))
         padding = iota(chunks * log) >= slots.size

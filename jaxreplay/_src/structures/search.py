@@ -11,7 +11,7 @@ from jaxreplay._src.xla.compat import vary, varying_axes
 from jaxreplay._src.xla.fusion import by_platform, once_if
 
 _PROBES = 2**16  # a GPU makes so many in one kernel, in about the time of one
-_MOST_BITS = 8  # of an answer, settled by one kernel
+_MOST_BITS = 8  # One kernel finds at most so many bits of an answer.
 
 Holds = Callable[[Array], Array]  # of places shaped [query, probe]
 
@@ -32,7 +32,7 @@ def _by_halving(holds: Holds, sizes: Array, bits: int) -> Array:
         return jnp.where(passes, found + half, found)
 
     found = jnp.zeros_like(sizes)
-    # New examples outrank all others, and need no search.
+    # New examples often outrank all others, and then no search is needed.
     needed = holds(found[:, None])[:, 0] & (sizes > 0)
     halvings = functools.partial(lax.fori_loop, jnp.int32(0), jnp.int32(bits), halve)
     return once_if(needed.any(), halvings, vary(found, varying_axes((needed, sizes))))

@@ -112,12 +112,12 @@ class Tree(struct.PyTreeNode):
         `rule(slots, leaves, largest, counts)` gets each slot once, among NOWHERE, with its leaf,
         its largest code and how often it came. It returns the new leaves, and any other result.
         """
-        old, place = take(self.leaves, slots), iota(slots.size)
+        old, place = computed_once(take(self.leaves, slots)), iota(slots.size)
         # Each row signs its leaf, and the signature that stays stands for all the rows of that
         # slot. Unlike sorting, that takes linear time. A signature's bits are a normal float's.
         slots = after(_after_last_write(slots, self), old)
         signed = put(self.leaves, slots, lax.bitcast_convert_type(place + _ONE, jnp.float32))
-        leader = lax.bitcast_convert_type(take(signed, slots), jnp.int32) - _ONE
+        leader = lax.bitcast_convert_type(computed_once(take(signed, slots)), jnp.int32) - _ONE
         slots, leader = together(slots, only(slots != NOWHERE, leader))
         largest = put(jnp.zeros_like(codes), leader, codes, lax.scatter_max)
         counts = put(jnp.zeros_like(place), leader, 1, lax.scatter_add)

@@ -278,8 +278,8 @@ class Actors:
 
     def _store(self, life: _Life) -> None:
         request = life.requests.popleft()
-        if (error := request.future.exception()) is not None:
-            return self._fail(life, f"died: {error}")
+        if (cause := request.future.exception()) is not None:
+            return self._fail(life, f"died: {cause}")
         chunk, envs = request.future.result(), self._envs_of([life.number])
         self._logs += chunk.logs
         self._weights_age = self._version - request.version

@@ -643,13 +643,17 @@ def _register(cls: type[Buffer]) -> None:
     )
 
     def from_state_dict(buffer: Buffer, state: dict[str, Any]) -> Buffer:
-        # Files from before there were fingerprints have the key "_router".
-        if (saved := state.get(buffer._fingerprint, state.get("_router"))) is None:
-            raise ValueError(
-                f"the saved buffer has other settings, shapes or dtypes than {buffer}. Restore it "
-                f"into one made with the same arguments, and change them with jaxreplay.transfer."
-            )
-        return buffer._with(serialization.from_state_dict(buffer._router, saved))
+        if (saved := state.get(buffer._fingerprint)) is not None:
+            router = serialization.from_state_dict(buffer._router, saved)
+            # flax checks no shapes. A stack of buffers has leading axes beyond the example's.
+            pairs = zip(jax.tree.leaves(router), jax.tree.leaves(buffer), strict=True)
+            if all(x.shape[x.ndim - like.ndim :] == like.shape for x, like in pairs):
+                return buffer._with(router)
+        raise ValueError(
+            f"the saved buffer has other settings, shapes or dtypes than {buffer}, or it is from "
+            f"another release or kind of device. Restore it where and as it was made. To move it "
+            f"on, use jaxreplay.save and load, and to change its settings, jaxreplay.transfer."
+        )
 
     serialization.register_serialization_state(
         cls, lambda x: {x._fingerprint: serialization.to_state_dict(x._router)}, from_state_dict

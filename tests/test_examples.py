@@ -83,6 +83,7 @@ def test_cliffwalk_memory_holds_the_moves_of_every_action_sequence():
     assert sorted(map(tuple, np.stack(moves, 1)[np.asarray(present)])) == sorted(expected)
 
 
+@pytest.mark.slow
 def test_prioritized_replay_crosses_the_cliffwalk_sooner(run):
     output = run("blind_cliffwalk", "--longest=7", "--seeds=3")
     for q in "tabular", "linear":
@@ -148,6 +149,7 @@ def test_sharded_dqn_resumes_after_a_kill(gymnax, tmp_path):
     assert [folder.name for folder in root.iterdir()] == ["step-000000000900"]
 
 
+@pytest.mark.slow
 def test_offline_data_gives_a_head_start(gymnax, run, monkeypatch):
     monkeypatch.setenv("MINARI_DATASETS_PATH", "")  # the example sets it, and this restores it
     output = run("offline_to_online", "--episodes=30", "--steps=400", "--seeds=3")

@@ -22,7 +22,7 @@ CASES = [
     *(("items", sampler, "device") for sampler in ("distinct", "rank", "segments")),
     ("transitions", "custom_blend", "host"),
     ("sequences", "blend", "files"),
-    ("scored", "custom", "host"),
+    ("scored", "custom", "device"),
     *(
         (kind, sampler, store)
         for kind in (*KINDS, "mixed_transitions")
@@ -119,7 +119,7 @@ def goal_buffer():
     return jr.transition_buffer(example, 40, num_envs=2, autoreset="same_step", **options)
 
 
-@pytest.mark.parametrize("store", STORES[:2])
+@pytest.mark.parametrize("store", [pytest.param("device", marks=pytest.mark.slow), "host"])
 def test_episodes_goals_and_data(store):
     rng = np.random.default_rng(1)
     memory, steps = jr.ReplayMemory(goal_buffer, store=store), goal_steps(rng, (30, 2))

@@ -120,3 +120,13 @@ def test_padding_is_bounded_and_widths_suit_a_tpu(tiled, leaves):
             assert piece[0] % 8 == 0 and piece[1] == 128
         elif piece:
             assert piece[0] in (2, 4, *range(8, 57, 8)) or piece[0] % 128 == 0
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"], indirect=True)
+def test_each_platforms_layout_gives_back_what_was_written_and_zeros_elsewhere(platform):
+    rng = np.random.default_rng(0)
+    shapes = [(67, np.float32), (40, np.uint8), (1000, np.uint8), (3, np.int32), (300, np.float32)]
+    items = [rng.integers(1, 99, (3, n)).astype(dtype) for n, dtype in shapes]
+    buffer = jr.item_buffer([x[0] for x in items], 3).add(items)
+    for got, wanted in zip(buffer.peek(4).data, items, strict=True):
+        np.testing.assert_array_equal(got, np.pad(wanted, ((0, 1), (0, 0))))

@@ -330,7 +330,7 @@ class Model:
     def keep_only(self, ids):
         if self.is_custom:  # An item that is never stored is never judged.
             masses = [self.sampler.mass(self.state[id], self.params) for id in {*self.new} - ids]
-            self.rejected -= sum(mass < 0 for mass in masses)
+            self.rejected -= sum(bool(mass < 0) for mass in masses)
         for storage in self.storages:
             storage.items = [row for row in storage.items if id_of(row["step"]) in ids]
         self.refresh()

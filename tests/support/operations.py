@@ -39,7 +39,7 @@ def study(kind, buffer, key, batch_size=4):
     if isinstance(storage, Sequences):
         seen["starts"] = buffer.episode_starts(index)
         seen["next"] = buffer.shift(index, 2)
-    if kind.shards == 1 and getattr(storage, "evict", "oldest") == "oldest":
+    if "Sharded" not in repr(buffer) and getattr(storage, "evict", "oldest") == "oldest":
         seen["newest"] = buffer.get(buffer.index_at(jnp.arange(4), **pool))
     buffer = buffer.update_data(
         index, values, mask=odd, combine="sum" if isinstance(storage, Sequences) else "last"

@@ -68,7 +68,7 @@ def single_adds(kind, buffer, steps, key):
 
 def to_one_environment(kind, buffer, steps, key):
     envs = jax.random.randint(key, (1,), 0, ENVS)
-    return learn(kind, kind.add(buffer, jax.tree.map(lambda x: x[:, :1], steps), envs=envs), key)
+    return learn(kind, kind.add(buffer, jax.tree.map(lambda x: x[:1], steps), envs=envs), key)
 
 
 def with_reads(kind, buffer, steps, key):

@@ -123,7 +123,8 @@ class Tree(struct.PyTreeNode):
         counts = put(jnp.zeros_like(place), leader, 1, lax.scatter_add)
         slots = only(leader == place, slots)
         leaves, result = rule(slots, old, largest, counts)
-        return self._with_leaves(put(signed, slots, leaves), slots), result
+        tree = touch(self.replace(levels=(signed, *self.levels[1:])), slots)
+        return tree._set([(slots, leaves)]), result
 
     def _set(self, writes: list[tuple[Array, Any]]) -> Self:
         if not writes:

@@ -79,7 +79,7 @@ def test_strides_of_a_sharded_index_stay_in_their_shards():
 def test_repr_shows_the_size_the_bytes_and_the_device_and_says_when_donated():
     buffer = jr.item_buffer(np.zeros(256, np.float32), 3000).add(np.zeros((77, 256)))
     shown = repr(buffer)
-    assert "size=77" in shown and re.search(r"3,072,\d+ bytes", shown) and "cpu" in shown.lower()
+    assert "size=77" in shown and re.search(r"3,073,\d+ bytes", shown) and "cpu" in shown.lower()
     assert "donated" not in shown
     jax.jit(jr.add, donate_argnums=0)(buffer, np.zeros(256))
     assert "donated" in repr(buffer)

@@ -304,7 +304,7 @@ def pools(*names):
 @pytest.mark.parametrize(
     ("saved", "other"),
     [
-        (packed, lambda: packed(obs=20)),
+        (packed, lambda: packed(obs=20, action=4)),
         (lambda: packed(n_step=3), lambda: packed(n_step=5)),
         (lambda: pools("a", "b"), lambda: pools("b", "a")),
     ],

@@ -16,7 +16,13 @@ from tests.support.checks import assert_close
 from tests.support.draws import KEY, row
 
 
-@pytest.mark.parametrize("name", SAVED)
+@pytest.mark.parametrize("name", [x for x in SAVED if "custom" in x])
+def test_a_fixture_with_a_custom_sampler_asks_for_like(name):
+    with pytest.raises(ValueError, match=r"like.*Custom"):
+        jr.load(FIXTURES / name)
+
+
+@pytest.mark.parametrize("name", [x for x in SAVED if "custom" not in x])
 def test_every_fixture_is_rebuilt_as_it_was_made(name):
     path = FIXTURES / name
     rebuilt, loaded = jr.load(path), jr.load(path, abstract(path.name))

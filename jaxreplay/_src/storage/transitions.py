@@ -23,7 +23,13 @@ from jaxreplay._src.storage.returns import returns
 from jaxreplay._src.storage.steps import as_added, flagged
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.ring import Kept
-from jaxreplay._src.xla.arrays import interleaved, iota, only, second_axis_last, zero_unless
+from jaxreplay._src.xla.arrays import (
+    interleaved,
+    iota,
+    only,
+    second_axis_reversed_and_last,
+    zero_unless,
+)
 
 
 def _stored(step: Step) -> Step:
@@ -181,11 +187,11 @@ class Transitions(View):
         past = jnp.broadcast_to(lanes.past(env, at), at.shape)[:, None]
 
         def observed(leaf: int, frames: int | None) -> Array:
-            back = jnp.flip(iota(frames or 1))[None]
+            back = iota(frames or 1)[None]  # the newest frame first
             rows = lanes.row(env[:, None], at[:, None] - jnp.minimum(back, past))
             shown = valid[:, None] & ((back <= past) | (self.signature.padding == "repeat"))
             stack = jax.tree.leaves(table.read(only(shown, rows)).obs)[leaf]  # [batch, frames, ...]
-            return stack.squeeze(1) if frames is None else second_axis_last(stack)
+            return stack.squeeze(1) if frames is None else second_axis_reversed_and_last(stack)
 
         leaves = [observed(leaf, frames) for leaf, frames in enumerate(self.signature.stacks)]
         return jax.tree.unflatten(jax.tree.structure(self.signature.spec.abstract().obs), leaves)

@@ -224,9 +224,13 @@ def interleaved(a: Array, b: Array) -> Array:
     return select(iota(2)[None] == 0, a[:, None], b[:, None]).reshape(2 * len(a), *a.shape[1:])
 
 
-def second_axis_last(x: Array) -> Array:
-    """`jnp.moveaxis(x, 1, -1)`. A CPU transposes three axes several times as fast as five."""
-    flat = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
+def second_axis_reversed_and_last(x: Array) -> Array:
+    """`jnp.moveaxis(x[:, ::-1], 1, -1)`.
+
+    A CPU transposes three axes several times as fast as five. From JAX 0.11, it also takes up to
+    ten times as long for a kernel that only transposes as for one that reverses too.
+    """
+    flat = jnp.flip(x, 1).reshape(*x.shape[:2], math.prod(x.shape[2:]))
     return jnp.swapaxes(flat, 1, 2).reshape(len(x), *x.shape[2:], x.shape[1])
 
 

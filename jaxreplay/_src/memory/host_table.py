@@ -125,15 +125,15 @@ class HostTable(struct.PyTreeNode):
     def read(self, rows: Array) -> PyTree:
         """JAX drops the callbacks for the leaves that the caller does not use."""
         leaves = self.small.read(rows)
+        request = jnp.append(rows, self.number)  # Each argument of a callback has a cost.
         for column, leaf in self.large.items():
             # A callback's thread may have x64 off, so wide numbers come back as several words.
             parts = (leaf.dtype.itemsize // 4,) if leaf.dtype.itemsize > 4 else ()
             word = np.dtype(np.uint32) if parts else leaf.dtype
             words = jax.pure_callback(
                 functools.partial(_fetch, column),
-                jax.ShapeDtypeStruct(rows.shape + leaf.shape + parts, word),
-                self.number,
-                rows,
+                jax.ShapeDtypeStruct((rows.size, *leaf.shape, *parts), word),
+                request,
                 vmap_method="expand_dims",
             )
             leaves.insert(column.position, words.view(leaf.dtype).reshape(rows.shape + leaf.shape))
@@ -154,9 +154,13 @@ class HostTable(struct.PyTreeNode):
         return self.replace(small=how(self.small, rows, small), writes=self.writes + writes)
 
 
-def _fetch(column: Column, number: Array, rows: Array) -> np.ndarray:
-    """Runs inside a compiled program, so it must call no JAX."""
-    array, wanted = _by_number[np.asarray(number).item()].arrays[column], np.asarray(rows)
+def _fetch(column: Column, request: Array) -> np.ndarray:
+    """Runs inside a compiled program, so it must call no JAX.
+
+    The last axis of `request` holds the rows, and then the number of the `Columns`.
+    """
+    numbers = np.asarray(request)
+    array, wanted = _by_number[numbers.item(-1)].arrays[column], numbers[..., :-1]
     data = array.take(wanted.ravel(), 0, mode="clip")
     data[wanted.ravel() == NOWHERE] = 0
     data = data.reshape(wanted.shape + array.shape[1:])

@@ -141,8 +141,11 @@ class Owner:
                 groups = groups[len(run) :]
             elif form:
                 self._step(None, groups.pop(0))
-            else:
-                self._step(groups.pop(0), Group([], None))
+            else:  # An update shares its call with the short adds that follow it.
+                update = groups.pop(0)
+                self._step(
+                    update, groups.pop(0) if groups and groups[0].is_usual else Group([], None)
+                )
 
     def _step(
         self,

@@ -230,8 +230,19 @@ def second_axis_reversed_and_last(x: Array) -> Array:
     A CPU transposes three axes several times as fast as five. From JAX 0.11, it also takes up to
     ten times as long for a kernel that only transposes as for one that reverses too.
     """
-    flat = jnp.flip(x, 1).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    x = _flip_bits(x) if is_narrow_float(x.dtype) else jnp.flip(x, 1)
+    flat = x.reshape(*x.shape[:2], math.prod(x.shape[2:]))
     return jnp.swapaxes(flat, 1, 2).reshape(len(x), *x.shape[2:], x.shape[1])
+
+
+@jax.custom_jvp
+def _flip_bits(x: Array) -> Array:
+    """A CPU reverses narrow floats by way of float32, which loses a NaN's payload."""
+    bits = lax.bitcast_convert_type(x, f"uint{jnp.finfo(x.dtype).bits}")
+    return lax.bitcast_convert_type(jnp.flip(bits, 1), x.dtype)
+
+
+_flip_bits.defjvp(lambda xs, dxs: (_flip_bits(*xs), jnp.flip(dxs[0], 1)))
 
 
 def zero_unless(flags: Array, tree: T) -> T:

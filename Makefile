@@ -1,7 +1,8 @@
 # Each target sets up its own virtual environment, and needs only Python 3.11 or later.
 PYTHON ?= python3
 # The tests spend their time compiling. This spares LLVM's optimizations, and none of XLA's own.
-QUICK = XLA_FLAGS=--xla_backend_optimization_level=0
+# It also compiles each program on one thread, since every core has a worker.
+QUICK = XLA_FLAGS="--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 # Ray looks outside the machine unless it is stopped. Benchmarks leave it out if this is empty.
 LOOPBACK = .ci/loopback

@@ -29,6 +29,9 @@ else:
 if OLD_EMITTERS and "--xla_backend_optimization_level=0" in os.environ.get("XLA_FLAGS", ""):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
+# Tracing makes millions of objects that stay alive, which Python would keep looking through.
+gc.set_threshold(100_000)
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -114,6 +114,7 @@ def test_two_pools_reach_the_treasure(gymnax, run):
     assert is_png("two_pools.png")
 
 
+@pytest.mark.slow
 def test_atari_stores_frames_and_learns_from_them(run):
     pytest.importorskip("ale_py", reason="needs the atari extra")
     output = run("atari", "--quick")

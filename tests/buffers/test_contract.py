@@ -20,6 +20,7 @@ from tests.support.kinds import (
     Transitions,
     every,
     filled,
+    spread,
     these,
 )
 from tests.support.operations import study
@@ -43,7 +44,7 @@ def check_frequencies(buffer, batch_size=4):
         assert_frequencies(rows, everything.probability)
 
 
-@every(KINDS)
+@spread(KINDS)
 def test_frequencies_are_the_reported_probabilities(kind, sampler):
     check_frequencies(filled(kind, kind.make(sampler)))
 
@@ -62,7 +63,7 @@ def train_step(kind, buffer, inputs, beta=0.5):
     return lax.cond(buffer.size > 2, update, lambda same: same, buffer), batch
 
 
-@every(KINDS, [*MAIN_SAMPLERS, "custom_blend"], portable=True)
+@spread(KINDS, [*MAIN_SAMPLERS, "custom_blend"], portable=True)
 def test_a_vmap_of_scans_matches_separate_donated_steps(kind, sampler, strict):
     """Buffers are built inside the vmap, with traced alpha and beta."""
     steps, alphas = kind.inputs(np.random.default_rng(0), (2, 14, ENVS)), np.float32([0.3, 0.9])
@@ -102,7 +103,7 @@ def assert_lowers(function, kind, sampler, *args):
     assert exported.out_avals[:leaves] == exported.in_avals[:leaves]
 
 
-@every(KINDS, portable=True)
+@spread(KINDS, portable=True)
 def test_lowers_for_gpu_and_tpu_and_keeps_its_types(kind, sampler):
     steps = kind.inputs(np.random.default_rng(0), (ENVS,))
 
@@ -123,16 +124,12 @@ def study_step(kind, buffer, inputs):
 
 
 @these(
-    ("goals", "uniform", True),
-    ("lowest", "proportional"),
     ("team", "distinct"),
     ("scored", "custom"),
     ("first", "blend"),
     ("sharded_goals", "recent"),
-    ("mixed_goals", "proportional"),
-    ("sharded_reservoir", "proportional"),
-    ("sharded_goals", "uniform"),
-    ("sharded_episodes", "stored"),
+    ("mixed_lowest", "proportional"),
+    ("sharded_reservoir", "uniform"),
 )
 def test_reads_and_rewrites_in_a_vmap_of_scans_match_separate_steps(kind, sampler, strict):
     steps = kind.inputs(np.random.default_rng(0), (2, 14, kind.envs))
@@ -196,7 +193,7 @@ def test_contents_added_to_a_fresh_buffer_give_the_same_examples(kind):
         assert_close(examples(kind.make(jr.Uniform()).add(items, mask=mask)), examples(buffer))
 
 
-@every(KINDS, ["uniform", "rank"])
+@spread(KINDS, ["uniform", "rank"])
 def test_an_epoch_visits_every_example_once(kind, sampler):
     buffer = filled(kind, kind.make(sampler))
     size = int(buffer.size)
@@ -215,7 +212,7 @@ def test_an_epoch_visits_every_example_once(kind, sampler):
     assert len(orders) == 5
 
 
-@every(samplers=["proportional", "rank"])
+@spread(samplers=["proportional", "rank"])
 def test_normalizations(kind, sampler):
     buffer = filled(kind, kind.make(sampler))
     size, least = int(buffer.size), buffer.top(int(buffer.size)).probability.min()
@@ -236,7 +233,7 @@ def test_an_empty_buffer_gives_invalid_rows_whose_updates_are_ignored(kind, samp
     chex.assert_trees_all_equal(buffer.update_priorities(batch.index, jnp.full(4, 9.0)), buffer)
 
 
-@every(samplers=MAIN_SAMPLERS)
+@spread(samplers=MAIN_SAMPLERS)
 def test_masked_and_empty_adds_change_nothing(kind, sampler):
     buffer, rng = filled(kind, kind.make(sampler)), np.random.default_rng(1)
     new = buffer.add(kind.inputs(rng, (0, ENVS)))

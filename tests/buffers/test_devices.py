@@ -129,7 +129,7 @@ def test_a_row_moved_to_another_shard_is_counted_and_a_strided_split_is_fine():
     [
         ("items", "stored", False),
         pytest.param("transitions", "proportional", True, marks=pytest.mark.portable),
-        ("sequences", "rank", True),
+        pytest.param("sequences", "rank", True, marks=pytest.mark.slow),
     ],
 )
 def test_only_scalars_cross_devices_and_nothing_is_copied(kind, sampler, adds_first):
@@ -200,7 +200,7 @@ def test_what_has_no_sharded_meaning_is_refused(message, mistake):
         pytest.param("transitions", "proportional", "shard_map", marks=pytest.mark.portable),
         ("sequences", "uniform", "shard_map"),
         ("mixture", "stored", "shard_map"),
-        pytest.param("transitions", "rank", "pmap", marks=pytest.mark.portable),
+        pytest.param("items", "proportional", "pmap", marks=pytest.mark.portable),
     ],
 )
 @pytest.mark.slow

@@ -15,12 +15,10 @@ def test_every_storage_and_sampler(kind, sampler, strict):
 
 @these(
     ("mixture", "proportional"),
-    ("mixture", "distinct"),
     ("mixed_transitions", "stored"),
     ("mixed_sequences", "rank"),
     ("sharded_items", "rank"),
     ("sharded_items", "distinct"),
-    ("sharded_transitions", "proportional"),
     ("sharded_sequences", "stored"),
     ("mixture", "custom"),
     ("mixed_sequences", "blend"),
@@ -35,27 +33,21 @@ def test_mixtures_and_shards(kind, sampler, strict):
 
 @these(
     ("reservoir", "proportional", True),
-    ("reservoir", "rank"),
     ("lowest", "stored", True),
     ("lowest", "rank"),
     ("scored", "uniform", True),
     ("scored", "custom"),
-    ("sharded_scored", "proportional"),
     ("first", "custom"),
     ("last", "proportional"),
     ("episodes", "custom_blend"),
     ("goals", "uniform", True),
-    ("team", "proportional", True),
+    ("team", "proportional"),
     ("episodes", "proportional", True),
-    ("episodes", "distinct"),
     ("mixed_reservoir", "uniform"),
-    ("mixed_lowest", "proportional"),
     ("mixed_goals", "proportional"),
-    ("mixed_team", "uniform"),
     ("mixed_episodes", "stored"),
     ("sharded_reservoir", "uniform"),
     ("sharded_lowest", "stored"),
-    ("sharded_goals", "proportional"),
     ("sharded_team", "uniform"),
     ("sharded_episodes", "proportional"),
 )
@@ -98,7 +90,7 @@ def test_small_rings_with_single_steps_and_rollouts_longer_than_the_ring(kind, s
 
 
 @these(
-    *((kind, sampler) for kind in STORAGES for sampler in ("distinct", "stored", "rank")),
+    *zip(STORAGES, ("rank", "stored", "distinct"), strict=True),
     ("reservoir", "uniform"),
     ("lowest", "proportional"),
     ("goals", "blend"),

@@ -97,8 +97,13 @@ def test_the_gates_of_a_queue_stay_unbatched():
     assert all(jax.jit(jax.vmap(run, out_axes=None))(jnp.ones((4, 2, 3))))
 
 
-@pytest.mark.portable
-@every_bundle(quick=["prioritised windows"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("prioritised windows", marks=pytest.mark.portable),
+        *(pytest.param(name, marks=slow) for name in ("items", "pairs")),
+    ],
+)
 def test_a_replicated_state_under_pmap_and_vmap(name):
     buffer, all_keys = bundles(16)[name], jax.random.split(jax.random.PRNGKey(0), (2, 3))
     run = jax.jit(lambda state, key: train(buffer, state, key))

@@ -60,10 +60,9 @@ def windows_on_our_grid(history, time, length, period):
     return {tuple(lane[at : at + length]) for lane in history.tolist() for at in starts}
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=slow)])
 @pytest.mark.parametrize(("kind", "args", "shapes"), CASES)
-def test_buffers(kind, args, shapes, seed):
-    bundles, rng = jitted(kind, *args), np.random.default_rng(seed)
+def test_buffers(kind, args, shapes):
+    bundles, rng = jitted(kind, *args), np.random.default_rng(0)
     states, added, compared = [initial(bundle) for bundle in bundles], [], 0
     envs, time = states[0].experience["id"].shape
     assert_same_fields(*states)

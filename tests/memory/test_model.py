@@ -9,7 +9,7 @@ import pytest
 import jaxreplay as jr
 from tests.memory.support import STORES, Remembered, assert_same
 from tests.support.driver import follow_the_model
-from tests.support.kinds import ALL, KINDS, SAMPLERS, Items
+from tests.support.kinds import ALL, KINDS, SAMPLERS, STORAGES, VARIANTS, Items
 
 QUICK = {
     ("items", "rank", "device"),
@@ -17,17 +17,16 @@ QUICK = {
     ("mixture", "uniform", "host"),
 }
 CASES = [
-    *((kind, "stored", "device") for kind in ALL if not kind.endswith(("_first", "_last"))),
-    *((kind, "uniform", "device") for kind in KINDS),
+    *((kind, "stored", "device") for kind in (*KINDS, *VARIANTS)),
+    *((f"sharded_{kind}", "stored", "device") for kind in (*STORAGES, "lowest")),
+    ("mixed_episodes", "stored", "device"),
+    ("transitions", "uniform", "device"),
     *(("items", sampler, "device") for sampler in ("distinct", "rank", "segments")),
     ("transitions", "custom_blend", "host"),
     ("sequences", "blend", "files"),
     ("scored", "custom", "device"),
-    *(
-        (kind, sampler, store)
-        for kind in (*KINDS, "mixed_transitions")
-        for sampler, store in (("uniform", "host"), ("proportional", "files"))
-    ),
+    *((kind, "uniform", "host") for kind in ("items", "sequences", "mixture")),
+    *((kind, "proportional", "files") for kind in ("transitions", "mixed_transitions")),
 ]
 
 

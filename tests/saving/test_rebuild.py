@@ -59,7 +59,7 @@ def test_stacks_and_pools_stay_with_their_leaves(tmp_path):
     }
 
 
-@pytest.mark.portable
+@pytest.mark.slow
 def test_a_sharded_file_opens_and_works_on_too_few_devices(tmp_path, monkeypatch):
     (kind, sampler, _), saved = CASES["sharded"], with_history("sharded")
     jr.save(tmp_path / "two", saved)

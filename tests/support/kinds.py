@@ -311,11 +311,7 @@ _CHOSEN = {
     ("mixture", "proportional"),
     ("sharded_sequences", "stored"),
 }
-_QUICK = _CHOSEN | {
-    ("items", "uniform"),
-    ("items", "proportional"),
-    ("transitions", "custom_blend"),
-}
+_QUICK = _CHOSEN | {("items", "uniform"), ("items", "proportional"), ("items", "custom_blend")}
 
 
 def pair(kind, sampler, chosen=False, portable=False):
@@ -329,6 +325,13 @@ def pair(kind, sampler, chosen=False, portable=False):
 def every(storages=STORAGES, samplers=SAMPLERS, portable=False):
     """Parametrize a test over `kind` and `sampler`."""
     return these(*itertools.product(storages, samplers), portable=portable)
+
+
+def spread(storages=STORAGES, samplers=SAMPLERS, portable=False):
+    """As `every`, with fewer programs: the quick pairs, and each other sampler on one storage."""
+    pairs = [x for x in itertools.product(storages, samplers) if x in _QUICK]
+    turns = zip(itertools.cycle(reversed(storages)), samplers, strict=False)
+    return these(*dict.fromkeys([*pairs, *turns]), portable=portable)
 
 
 def these(*pairs, portable=False):

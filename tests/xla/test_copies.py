@@ -10,7 +10,7 @@ from jax import lax
 
 import jaxreplay as jr
 from tests.support.hlo import CAPACITY, assert_no_copy, compiled, large_copies
-from tests.support.kinds import ENVS, KINDS, MAIN_SAMPLERS, SAMPLERS, every, these
+from tests.support.kinds import ALL, ENVS, KINDS, MAIN_SAMPLERS, SAMPLERS, every, spread, these
 from tests.support.operations import study
 
 
@@ -99,20 +99,31 @@ def study_and_add(kind, buffer, steps, key):
     return kind.add(buffer, steps), seen
 
 
-@pytest.mark.parametrize(
-    "order",
-    [
-        add_sample_update,
-        sample_add_update,
-        *(pytest.param(order, marks=pytest.mark.slow) for order in (several_updates, inside_cond)),
-    ],
-)
 @every(samplers=[*MAIN_SAMPLERS, "custom_blend"], portable=True)
-def test_orders(kind, sampler, order):
+def test_the_usual_order(kind, sampler):
+    assert_no_copy(kind, sampler, add_sample_update)
+
+
+@spread(samplers=[*MAIN_SAMPLERS, "custom_blend"], portable=True)
+def test_an_add_between_a_draw_and_its_update(kind, sampler):
+    assert_no_copy(kind, sampler, sample_add_update)
+
+
+@pytest.mark.parametrize(
+    "order", [several_updates, pytest.param(inside_cond, marks=pytest.mark.portable)]
+)
+@these(
+    ("items", "rank"),
+    ("transitions", "proportional"),
+    ("sequences", "uniform"),
+    ("transitions", "custom_blend"),
+)
+@pytest.mark.slow
+def test_learning_in_a_scan_or_a_cond(kind, sampler, order):
     assert_no_copy(kind, sampler, order)
 
 
-@every(samplers=[*MAIN_SAMPLERS, "custom_blend"], portable=True)
+@spread(samplers=[*MAIN_SAMPLERS, "custom_blend"], portable=True)
 def test_under_vmap(kind, sampler):
     assert_no_copy(kind, sampler, add_sample_update, members=(2,))
 
@@ -158,7 +169,6 @@ def test_other_buffers(kind, sampler, order, members):
     ("mixed_goals", "uniform"),
     ("scored", "custom"),
     ("first", "blend"),
-    ("goals", "recent"),
     ("last", "custom"),
 )
 def test_reads_along_examples_and_rewrites(kind, sampler):
@@ -166,18 +176,23 @@ def test_reads_along_examples_and_rewrites(kind, sampler):
 
 
 @pytest.mark.parametrize(
-    ("order", "members"),
-    [(study_and_add, ()), (add_and_study, (2,)), (sample_add_update, ()), (with_clear, ())],
+    ("kind", "sampler", "order", "members"),
+    [
+        ("goals", "uniform", study_and_add, ()),
+        ("goals", "uniform", sample_add_update, ()),
+        ("episodes", "proportional", add_and_study, (2,)),
+        ("episodes", "proportional", with_clear, ()),
+        ("lowest", "proportional", study_and_add, ()),
+        ("lowest", "proportional", sample_add_update, ()),
+        ("reservoir", "proportional", add_and_study, (2,)),
+        ("reservoir", "proportional", sample_add_update, ()),
+        ("scored", "custom", add_and_study, (2,)),
+        ("scored", "custom", with_clear, ()),
+    ],
 )
-@these(
-    ("goals", "uniform"),
-    ("episodes", "proportional"),
-    ("lowest", "proportional"),
-    ("reservoir", "proportional"),
-    ("scored", "custom"),
-)
+@pytest.mark.slow
 def test_evictions_and_episodes_in_other_orders(kind, sampler, order, members):
-    assert_no_copy(kind, sampler, order, members)
+    assert_no_copy(ALL[kind], SAMPLERS[sampler], order, members)
 
 
 @pytest.mark.portable

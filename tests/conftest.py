@@ -36,6 +36,17 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `first_is_quick`, every combination but one is slow."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("first_is_quick") and not item.get_closest_marker("slow"):
+            if item.function in seen:
+                item.add_marker("slow")
+            seen.add(item.function)
+
+
 @pytest.fixture(autouse=True)
 def room_for_programs():
     """Each compiled kernel maps memory, and XLA crashes at Linux's limit of 65,530 maps."""

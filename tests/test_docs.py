@@ -31,6 +31,7 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
         exec(compile(block, f"{page.name}, block {number}", "exec"), names)
 
 
+@pytest.mark.slow
 def test_docstring_examples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"jaxreplay": jaxreplay, "jax": jax, "jnp": jax.numpy, "np": np}

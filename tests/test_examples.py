@@ -107,6 +107,7 @@ def test_the_elite_pool_holds_the_episodes_with_the_best_score(gymnax):
     assert elite.peek(4).data.cell.tolist() == [1, 1, 3, 3]
 
 
+@pytest.mark.slow
 def test_two_pools_reach_the_treasure(gymnax, run):
     output = run("two_pools", "--episodes=300", "--seeds=32")
     assert number("two pools: #", output) > 0

@@ -64,6 +64,7 @@ def train_step(kind, buffer, inputs, beta=0.5):
 
 
 @spread(KINDS, [*MAIN_SAMPLERS, "custom_blend"], portable=True)
+@pytest.mark.first_is_quick
 def test_a_vmap_of_scans_matches_separate_donated_steps(kind, sampler, strict):
     """Buffers are built inside the vmap, with traced alpha and beta."""
     steps, alphas = kind.inputs(np.random.default_rng(0), (2, 14, ENVS)), np.float32([0.3, 0.9])
@@ -213,6 +214,7 @@ def test_an_epoch_visits_every_example_once(kind, sampler):
 
 
 @spread(samplers=["proportional", "rank"])
+@pytest.mark.first_is_quick
 def test_normalizations(kind, sampler):
     buffer = filled(kind, kind.make(sampler))
     size, least = int(buffer.size), buffer.top(int(buffer.size)).probability.min()

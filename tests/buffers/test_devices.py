@@ -132,6 +132,7 @@ def test_a_row_moved_to_another_shard_is_counted_and_a_strided_split_is_fine():
         pytest.param("sequences", "rank", True, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.first_is_quick
 def test_only_scalars_cross_devices_and_nothing_is_copied(kind, sampler, adds_first):
     kind = KINDS[kind]
 

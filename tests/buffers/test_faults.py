@@ -107,6 +107,7 @@ def assert_same(actual, expected):
 
 @PRIORITIZED
 @pytest.mark.parametrize("kind", ["items", "transitions"])
+@pytest.mark.first_is_quick
 def test_seeds_may_be_split_over_an_explicit_mesh(mesh, sampler, kind):
     def run(key):
         buffer = jr.item_buffer(EXAMPLE, 16, sampler=sampler)
@@ -129,6 +130,7 @@ def test_seeds_may_be_split_over_an_explicit_mesh(mesh, sampler, kind):
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
 @pytest.mark.parametrize("sampler", [jr.Uniform(), jr.Proportional(), jr.RankBased()], ids=type)
+@pytest.mark.first_is_quick
 def test_a_plain_buffer_takes_split_inputs(mesh, sampler, wrap):
     @wrap
     def run(items, priorities, mask, errors):

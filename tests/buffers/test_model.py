@@ -26,6 +26,7 @@ def test_every_storage_and_sampler(kind, sampler, strict):
     ("sharded_sequences", "custom_blend"),
     portable=True,
 )
+@pytest.mark.first_is_quick
 def test_mixtures_and_shards(kind, sampler, strict):
     normalize = "batch" if isinstance(sampler, jr.Uniform | jr.RankBased) else "buffer"
     follow_the_model(kind, sampler, normalize=normalize)
@@ -51,6 +52,7 @@ def test_mixtures_and_shards(kind, sampler, strict):
     ("sharded_team", "uniform"),
     ("sharded_episodes", "proportional"),
 )
+@pytest.mark.first_is_quick
 def test_evictions_goals_teams_and_aligned_windows(kind, sampler, strict):
     follow_the_model(kind, sampler)
 

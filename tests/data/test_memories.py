@@ -35,6 +35,7 @@ def held(buffer):
 
 
 @pytest.mark.parametrize("store", ["device", "files"])
+@pytest.mark.first_is_quick
 def test_a_data_set_goes_into_a_memory_and_on_from_there(store, tmp_path):
     memory = jr.ReplayMemory(online, store=tmp_path if store == "files" else store)
     assert jr.from_dataset(d4rl(), into=memory) is memory

@@ -86,6 +86,7 @@ def assert_same_priorities(found, before):
         if x != "reservoir"
     ],
 )
+@pytest.mark.first_is_quick
 def test_the_same_settings_give_the_same_examples_now_and_later(name):
     kind, sampler, _ = CASES[name]
     source, empty = with_history(name), kind.make(sampler)
@@ -109,6 +110,7 @@ WINDOWS = Sequences(rows=72)
         pytest.param(replace(WINDOWS, episodes=False), WINDOWS, marks=slow),
     ],
 )
+@pytest.mark.first_is_quick
 def test_other_settings_give_what_they_would_have_given_from_the_start(old, new):
     for seed in range(5):
         source = feed(old, make(old), model := new.model(), seed)
@@ -118,6 +120,7 @@ def test_other_settings_give_what_they_would_have_given_from_the_start(old, new)
 
 
 @pytest.mark.parametrize("kind", [Transitions(rows=72), WINDOWS])
+@pytest.mark.first_is_quick
 def test_a_smaller_target_keeps_the_newest_with_their_priorities(kind):
     small = replace(kind, rows=10)
     source = feed(kind, make(kind), model := small.model(), 0)
@@ -136,6 +139,7 @@ def test_a_smaller_target_keeps_the_newest_with_their_priorities(kind):
         pytest.param(Transitions(rows=72), 6, 3, marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_other_environments_get_whole_episodes(kind, envs, shards):
     """The source has wrapped, so each lane's oldest episode lacks the frames of its start."""
     old = replace(kind, rows=14)
@@ -160,6 +164,7 @@ def test_longer_stacks_never_pad_where_frames_were_lost(envs):
         assert len(found) >= source.size - 2 * (new.stack - 1)
 
 
+@pytest.mark.slow
 def test_windows_within_episodes_survive_other_environments():
     kind = Sequences(period=1, within=True, rows=72)
     source = feed(kind, make(kind), model := kind.model(), 0)
@@ -228,6 +233,7 @@ def test_items_follow_the_targets_eviction_and_sampler():
     assert back.added == 6 + 6 + 1
 
 
+@pytest.mark.slow
 def test_items_cross_between_any_numbers_of_shards():
     def over(shards, capacity):
         return jr.sharded(jr.item_buffer, 0, capacity, mesh=make_mesh((shards,)), sampler=LINEAR)

@@ -98,12 +98,9 @@ def test_the_gates_of_a_queue_stay_unbatched():
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param("prioritised windows", marks=pytest.mark.portable),
-        *(pytest.param(name, marks=slow) for name in ("items", "pairs")),
-    ],
+    "name", [pytest.param("prioritised windows", marks=pytest.mark.portable), "items", "pairs"]
 )
+@pytest.mark.slow
 def test_a_replicated_state_under_pmap_and_vmap(name):
     buffer, all_keys = bundles(16)[name], jax.random.split(jax.random.PRNGKey(0), (2, 3))
     run = jax.jit(lambda state, key: train(buffer, state, key))
@@ -121,6 +118,7 @@ def test_a_replicated_state_under_pmap_and_vmap(name):
 
 @pytest.mark.parametrize("learn_first", [False, pytest.param(True, marks=slow)])
 @every_bundle(quick=["prioritised items", "pairs"])
+@pytest.mark.first_is_quick
 def test_nothing_large_is_copied(name, learn_first):
     buffer = bundles(CAPACITY)[name]
     state = jax.eval_shape(buffer.init, EXAMPLE)

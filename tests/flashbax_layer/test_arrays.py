@@ -72,6 +72,7 @@ def test_sampling_plain_arrays_and_reading_rows_of_a_state_copy_nothing_large():
 
 
 @pytest.mark.parametrize("period", [1, 2])
+@pytest.mark.first_is_quick
 def test_replace_keeps_the_structure_under_jit_and_vmap(period):
     ours, theirs = (
         x.make_trajectory_buffer(2, 600, 2, period, 2, None, 7) for x in (fbx, flashbax)

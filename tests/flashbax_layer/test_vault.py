@@ -52,6 +52,7 @@ def start(library=fbx, vault_type=Vault, **options):
         (fbx, TheirVault, Vault, None),
     ],
 )
+@pytest.mark.first_is_quick
 def test_writes_that_wrap_and_partial_reads(library, writer, reader, compression):
     metadata = {"task": "walk", "path": Path("x")}
     buffer, state, vault = start(library, writer, compression=compression, metadata=metadata)
@@ -90,6 +91,7 @@ def test_a_state_that_is_exactly_full_is_written_whole_and_once(library):
     assert times == [26, *range(1, 16), *range(18, 27)]
 
 
+@pytest.mark.slow
 def test_it_is_read_and_sampled_without_flashbax():
     buffer, state, vault = start(flashbax, TheirVault)
     vault.write(buffer.add(state, steps(0, 7)))

@@ -25,6 +25,7 @@ def sac(monkeypatch, capsys, tmp_path):
     signal.signal(signal.SIGTERM, before)
 
 
+@pytest.mark.slow
 def test_sac_resumes(sac):
     assert sac("--steps=400", "--every=200", "--warmup=400").count("return") == 2
     output = sac("--steps=600", "--every=200", "--warmup=590")

@@ -271,6 +271,7 @@ def test_a_step_that_raises_needs_a_reset_and_loses_no_earlier_one():
 
 @pytest.mark.parametrize("mode", [None, NEXT, SAME])
 @pytest.mark.parametrize("call", ["step", "reset"])
+@pytest.mark.first_is_quick
 def test_an_interrupt_at_any_line_invents_nothing_and_loses_nothing(call, mode):
     inner = gym.vector.SyncVectorEnv([Counter], autoreset_mode=mode) if mode else Counter()
     env, memory = jr.gymnasium.record(inner, 4000, frame_stack=2)

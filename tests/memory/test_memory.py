@@ -116,6 +116,7 @@ def test_a_single_environment_needs_no_axis():
 
 
 @pytest.mark.parametrize("store", STORES[:2])
+@pytest.mark.first_is_quick
 def test_large_adds_keep_their_place_and_no_memory(store):
     frames = np.zeros((64, 128, 128), np.uint8)  # 1 MiB
     memory = jr.ReplayMemory(jr.item_buffer, frames[0], 128, store=store)

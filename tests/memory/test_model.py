@@ -34,6 +34,7 @@ CASES = [
     ("kind", "sampler", "store"),
     [pytest.param(*case, marks=[] if case in QUICK else [pytest.mark.slow]) for case in CASES],
 )
+@pytest.mark.first_is_quick
 def test_it_follows_the_model(kind, sampler, store, stores, all_large):
     remembered = Remembered(ALL[kind], functools.partial(stores, store))
     follow_the_model(remembered, SAMPLERS[sampler], examples=2)
@@ -72,6 +73,7 @@ def grouping(kind, sampler, store, evict=None, slow=True):
         grouping("sharded_items", "proportional", "device"),
     ],
 )
+@pytest.mark.first_is_quick
 def test_grouping_and_padding_never_show(kind, make, sampler, store, stores, all_large):
     rng, add = np.random.default_rng(0), jax.jit(jr.add)
     memory, buffer = jr.ReplayMemory(make, sampler, store=stores(store)), make(sampler)
@@ -119,6 +121,7 @@ def goal_buffer():
 
 
 @pytest.mark.parametrize("store", [pytest.param("device", marks=pytest.mark.slow), "host"])
+@pytest.mark.slow
 def test_episodes_goals_and_data(store):
     rng = np.random.default_rng(1)
     memory, steps = jr.ReplayMemory(goal_buffer, store=store), goal_steps(rng, (30, 2))

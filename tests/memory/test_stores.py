@@ -100,6 +100,7 @@ def test_a_failed_load_keeps_the_contents(store, stores, tmp_path):
 
 
 @pytest.mark.parametrize("store", STORES[:2])
+@pytest.mark.slow
 def test_pools_of_different_storages_that_come_filled(store):
     online = pixels().add(steps(np.random.default_rng(0), (20, 2)))
     data = online.sample(jax.random.key(0), 8).data

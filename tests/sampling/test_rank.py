@@ -31,6 +31,7 @@ def test_only_the_order_of_priorities_matters():
         ),
     ],
 )
+@pytest.mark.first_is_quick
 def test_segments_report_the_probability_that_they_use(size, alpha, segments, batch_size):
     buffer = holding(np.arange(size, 0, -1), 300, jr.RankBased(alpha, segments))
     probability, batches = (

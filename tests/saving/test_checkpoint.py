@@ -334,6 +334,7 @@ def test_a_buffer_on_some_of_the_processes_is_refused_at_once(tmp_path, monkeypa
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_two_processes_add_sample_update_save_and_load(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

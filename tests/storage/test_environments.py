@@ -122,6 +122,7 @@ push = jax.jit(jr.FrameHistory.push)
         (AutoresetMode.DISABLED, "final_obs"),
     ],
 )
+@pytest.mark.first_is_quick
 def test_gymnasium(reset, mode, n_step, stack, sampler):
     logs, rng = [[] for _ in range(ENVS)], np.random.default_rng(0)
     makers = [functools.partial(Logged, log) for log in logs]
@@ -144,6 +145,7 @@ def test_gymnasium(reset, mode, n_step, stack, sampler):
 
 
 @SETTINGS
+@pytest.mark.first_is_quick
 def test_gymnax(n_step, stack, sampler):
     gymnax = pytest.importorskip("gymnax", reason="needs gymnax, which caps the version of JAX")
     env, params = gymnax.make("CartPole-v1")

@@ -48,6 +48,7 @@ def test_ranks_match_a_numpy_sort_across_many_merges(platform):
 
 
 @pytest.mark.portable
+@pytest.mark.slow
 def test_under_vmap_merges_are_rare_whatever_each_buffer_is_given(monkeypatch):
     merges, merged = [], RankIndex._merged
 

@@ -105,6 +105,7 @@ def test_the_usual_order(kind, sampler):
 
 
 @spread(samplers=[*MAIN_SAMPLERS, "custom_blend"], portable=True)
+@pytest.mark.first_is_quick
 def test_an_add_between_a_draw_and_its_update(kind, sampler):
     assert_no_copy(kind, sampler, sample_add_update)
 
@@ -124,6 +125,7 @@ def test_learning_in_a_scan_or_a_cond(kind, sampler, order):
 
 
 @spread(samplers=[*MAIN_SAMPLERS, "custom_blend"], portable=True)
+@pytest.mark.first_is_quick
 def test_under_vmap(kind, sampler):
     assert_no_copy(kind, sampler, add_sample_update, members=(2,))
 
@@ -171,6 +173,7 @@ def test_other_buffers(kind, sampler, order, members):
     ("first", "blend"),
     ("last", "custom"),
 )
+@pytest.mark.slow
 def test_reads_along_examples_and_rewrites(kind, sampler):
     assert_no_copy(kind, sampler, add_and_study)
 

@@ -10,7 +10,7 @@ from jaxreplay._src.xla.fusion import by_platform
 from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import many
 from tests.support.driver import follow_the_model
-from tests.support.kinds import cpu_first, these
+from tests.support.kinds import these
 from tests.support.model import power_law
 
 accelerators = pytest.mark.parametrize("platform", ["cuda", "tpu"], indirect=True)
@@ -33,7 +33,7 @@ def test_the_model(kind, sampler, platform):
 
 
 @pytest.mark.parametrize("sampler", [jr.Proportional(1.0, epsilon=0), jr.RankBased(0.7)], ids=str)
-@cpu_first
+@pytest.mark.slow
 def test_frequencies_in_a_deep_tree(sampler, platform):
     """Forty items, far apart, have all of the mass or the first forty ranks."""
     size, rng = 40_000, np.random.default_rng(0)

@@ -83,6 +83,7 @@ NATIVE = {
 
 
 @pytest.mark.parametrize(("name", "form"), cases(NATIVE, ["items", "transitions", "sequences"]))
+@pytest.mark.first_is_quick
 def test_buffers(name, form):
     kind = ALL[name]
     assert_sweep_copies_nothing(
@@ -113,6 +114,7 @@ BUNDLES = {
     ],
     ids=lambda x: x if isinstance(x, str) else "-".join(x).replace(" ", "_"),
 )
+@pytest.mark.first_is_quick
 def test_the_flashbax_layer(name, form):
     bundle = BUNDLES[name]()
 

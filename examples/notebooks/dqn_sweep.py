@@ -11,6 +11,9 @@
 # %%
 from dqn import DQN
 
+# %%
+from plain_mlp import PlainMLP
+
 # %% [markdown]
 # ## The sweep
 #
@@ -26,7 +29,7 @@ import numpy as np
 import jaxreplay
 
 ALPHAS, SEEDS, CHUNKS = (0.0, 0.5, 1.0), 4, 16
-agent = DQN(steps=12_000, capacity=2**16)
+agent = DQN(network=PlainMLP, steps=12_000, capacity=2**16)
 
 
 def learning_curve(seed: jax.Array, alpha: jax.Array) -> jax.Array:

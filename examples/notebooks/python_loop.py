@@ -6,7 +6,6 @@
 # in place: it does the `jit`, the donation and the random keys for you.
 
 # %%
-import flax.linen as nn
 import gymnasium as gym
 import jax
 import jax.numpy as jnp
@@ -38,13 +37,15 @@ print(f"{len(memory)} transitions, such as these 3-step rewards: {batch.data.rew
 # errors that become priorities, and anything that you want to log.
 
 # %%
-hidden = [layer for _ in range(2) for layer in (nn.Dense(64), nn.LayerNorm(), nn.relu)]
-net = nn.Sequential([*hidden, nn.Dense(2)])
+from plain_mlp import PlainMLP  # noqa: E402
+
+# %%
+net = PlainMLP(2)
 STEPS, EVERY, UPDATES = 20_000, 16, 8
 optimizer = optax.adam(optax.linear_schedule(1e-3, 0.0, STEPS // EVERY * UPDATES))
 
 
-def value(params: dict, obs: jax.Array, action: jax.Array) -> jax.Array:
+def value(params: list, obs: jax.Array, action: jax.Array) -> jax.Array:
     return jnp.take_along_axis(net.apply(params, obs), action[:, None], 1)[:, 0]
 
 
@@ -52,7 +53,7 @@ def update(state: tuple, batch: jaxreplay.Batch) -> tuple[tuple, jax.Array, jax.
     (params, slow, opt_state), t = state, batch.data
     target = t.target(value(slow, t.next_obs, net.apply(params, t.next_obs).argmax(-1)))
 
-    def loss(params: dict) -> tuple[jax.Array, jax.Array]:
+    def loss(params: list) -> tuple[jax.Array, jax.Array]:
         error = target - value(params, t.obs, t.action)
         return jnp.mean(batch.weight * optax.l2_loss(error)), error
 
@@ -63,7 +64,7 @@ def update(state: tuple, batch: jaxreplay.Batch) -> tuple[tuple, jax.Array, jax.
 
 
 @jax.jit
-def greedy(params: dict, obs: jax.Array) -> jax.Array:
+def greedy(params: list, obs: jax.Array) -> jax.Array:
     return net.apply(params, obs).argmax()
 
 
@@ -72,7 +73,7 @@ def greedy(params: dict, obs: jax.Array) -> jax.Array:
 #
 # Nothing here adds to the memory, or tells a fallen pole from a time limit: the wrapper does both.
 # `memory.train` stores the steps that are waiting, then samples, learns and sets priorities
-# 8 times, all in one compiled call.
+# 8 times.
 
 
 # %%

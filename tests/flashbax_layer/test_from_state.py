@@ -43,6 +43,7 @@ def filled(bundle, shape, adds):
         pytest.param("prioritised_flat_buffer", (17, 9, BATCH, False, 3), (3,), marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_a_converted_state_carries_on_as_the_original(kind, args, shape, adds, monkeypatch):
     monkeypatch.setattr(convert, "_CHUNK", 10)
     bundles = theirs, ours = jitted(kind, *args)

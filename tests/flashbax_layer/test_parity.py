@@ -61,6 +61,7 @@ def windows_on_our_grid(history, time, length, period):
 
 
 @pytest.mark.parametrize(("kind", "args", "shapes"), CASES)
+@pytest.mark.first_is_quick
 def test_buffers(kind, args, shapes):
     bundles, rng = jitted(kind, *args), np.random.default_rng(0)
     states, added, compared = [initial(bundle) for bundle in bundles], [], 0

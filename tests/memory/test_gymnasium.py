@@ -135,6 +135,7 @@ ASYNC = gym.vector.AsyncVectorEnv
         ),
     ],
 )
+@pytest.mark.first_is_quick
 def test_it_stores_what_the_agent_saw(make, options):
     env, memory = jr.gymnasium.record(make(), 450, **options)
     seen = sorted(flat(*x) for x in play(env))

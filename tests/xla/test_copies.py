@@ -100,6 +100,7 @@ def study_and_add(kind, buffer, steps, key):
 
 
 @every(samplers=[*MAIN_SAMPLERS, "custom_blend"], portable=True)
+@pytest.mark.first_is_quick
 def test_the_usual_order(kind, sampler):
     assert_no_copy(kind, sampler, add_sample_update)
 

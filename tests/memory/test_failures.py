@@ -22,7 +22,8 @@ CAPACITY, BATCH = 24, 4
 
 
 def four_terabytes(weights):
-    return jnp.sort(jnp.arange(10**12, dtype=jnp.float32) * weights[0])[:: 10**12 // BATCH]
+    ordered = jnp.sort(jnp.arange(10**12, dtype=jnp.float32) * weights[0])
+    return jax.lax.slice_in_dim(ordered, 0, None, 10**12 // BATCH)  # JAX 0.7's indexing overflows
 
 
 def greedy_step(state, batch):

@@ -169,12 +169,9 @@ def without_priorities(state, batch):
 
 
 @pytest.mark.parametrize(
-    "store",
-    [
-        pytest.param(STORES[0], marks=pytest.mark.portable),
-        *(pytest.param(x, marks=pytest.mark.slow) for x in STORES[1:]),
-    ],
+    "store", [pytest.param(STORES[0], marks=pytest.mark.portable), *STORES[1:]]
 )
+@pytest.mark.first_is_quick
 def test_random_calls_and_failures_follow_the_model(store, stores, tmp_path):
     run_state_machine_as_test(
         lambda: Machine(lambda: stores(store), tmp_path),

@@ -120,7 +120,7 @@ def goal_buffer():
     return jr.transition_buffer(example, 40, num_envs=2, autoreset="same_step", **options)
 
 
-@pytest.mark.parametrize("store", [pytest.param("device", marks=pytest.mark.slow), "host"])
+@pytest.mark.parametrize("store", ["device", "host"])
 @pytest.mark.slow
 def test_episodes_goals_and_data(store):
     rng = np.random.default_rng(1)

@@ -9,11 +9,10 @@ import jaxreplay as jr
 from jaxreplay._src.structures.rank_index import RankIndex
 from tests.support.checks import assert_close
 from tests.support.draws import row
-from tests.support.kinds import cpu_first
 from tests.support.model import power_law
 
 
-@cpu_first
+@pytest.mark.first_is_quick
 def test_ranks_match_a_numpy_sort_across_many_merges(platform):
     capacity, rng = 5000, np.random.default_rng(0)
     buffer = jr.item_buffer(0, capacity, sampler=jr.RankBased())

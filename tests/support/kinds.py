@@ -348,11 +348,3 @@ def filled(kind, buffer, seed=0, adds=4, envs=None):
         steps = kind.inputs(rng, shape)
         buffer = kind.add(buffer, steps, priority=priority, mask=np.ones(shape, bool))
     return buffer
-
-
-# For a costly test: the accelerators' forms run only with the slow tests.
-cpu_first = pytest.mark.parametrize(
-    "platform",
-    ["cpu", *(pytest.param(x, marks=pytest.mark.slow) for x in ("cuda", "tpu"))],
-    indirect=True,
-)

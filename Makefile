@@ -49,11 +49,11 @@ bench: .venv-bench/ready
 	$(LOOPBACK) .venv-bench/bin/python -m benchmarks.speed $(ARGS)
 
 bench-memory: .venv-bench/ready
-	.venv-bench/bin/python -m benchmarks.memory atari
-	.venv-bench/bin/python -m benchmarks.memory checkpoint
-	.venv-bench/bin/python -m benchmarks.data
-	.venv-bench/bin/python -m benchmarks.mapped
-	.venv-bench/bin/python -m benchmarks.soak
+	.venv-bench/bin/python -m benchmarks.footprint.memory atari
+	.venv-bench/bin/python -m benchmarks.footprint.memory checkpoint
+	.venv-bench/bin/python -m benchmarks.footprint.data
+	.venv-bench/bin/python -m benchmarks.footprint.mapped
+	.venv-bench/bin/python -m benchmarks.footprint.soak
 
 # JAX names the build to install, such as JAX="jax[cuda13]" or JAX="jax[tpu]".
 accelerator: .venv-accelerator/ready
@@ -61,11 +61,11 @@ accelerator: .venv-accelerator/ready
 	.venv-accelerator/bin/python -m benchmarks.accelerator $(ARGS)
 
 h100: .venv-h100/ready
-	.venv-h100/bin/python -m benchmarks.h100
+	.venv-h100/bin/python -m benchmarks.compilers.h100
 
 # Compiles for a TPU without one. Its runtime would look for a cloud's metadata, so it gets no network.
 tpu: .venv-tpu/ready
-	unshare -rn .venv-tpu/bin/python -m benchmarks.tpu
+	unshare -rn .venv-tpu/bin/python -m benchmarks.compilers.tpu
 
 api: .venv-test/ready
 	.venv-test/bin/python docs/make_api.py

@@ -22,11 +22,12 @@ import numpy as np
 import psutil
 
 import jaxreplay
-from benchmarks import speed, tables
-from benchmarks.agents import AGENTS
-from benchmarks.images import N_STEP, STACK, atari_buffer
-from benchmarks.timing import race
-from benchmarks.workloads import WORKLOADS
+from benchmarks.common.images import N_STEP, STACK, atari_buffer
+from benchmarks.common.timing import race
+from benchmarks.speed import tables
+from benchmarks.speed.agents import AGENTS
+from benchmarks.speed.run import compare, setting
+from benchmarks.speed.workloads import WORKLOADS
 from tests.support import driver, kinds
 
 # Each storage and each sampler comes at least once.
@@ -91,7 +92,7 @@ def holds_frames(count: int) -> str | None:
 def raced(name: str) -> str:
     workload = WORKLOADS[name]
     results = race(AGENTS[name].field(compiles=1) if name in AGENTS else workload.field())
-    c = next(filter(None, (speed.compare(target, results) for target in workload.targets)), None)
+    c = next(filter(None, (compare(target, results) for target in workload.targets)), None)
     ours = f"{tables.rounded(results[workload.targets[0].ours]['microseconds'])} µs"
     return (
         ours if c is None else f"{ours}, {tables.rounded(c['ratio'])} times as fast as {c['peer']}"
@@ -130,8 +131,8 @@ def report(quick: bool) -> str:
         gc.collect()
     git = ["git", "-C", str(Path(__file__).parent), "describe", "--always", "--dirty"]
     commit = subprocess.run(git, capture_output=True, text=True).stdout.strip() or "unknown"
-    setting = f"{speed.setting()}, jaxreplay {jaxreplay.__version__} at commit {commit}"
-    return f"{setting}\n\n{tables.markdown(['Task', 'Result', 'Seconds'], rows)}\n"
+    heading = f"{setting()}, jaxreplay {jaxreplay.__version__} at commit {commit}"
+    return f"{heading}\n\n{tables.markdown(['Task', 'Result', 'Seconds'], rows)}\n"
 
 
 if __name__ == "__main__":

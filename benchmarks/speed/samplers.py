@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 
 import jaxreplay
-from benchmarks.peers import ALPHA, EPSILON
-from benchmarks.reference import PROPORTIONAL, UNIFORM, Reference, errors, fill, items
-from benchmarks.timing import Contender, scanned
+from benchmarks.common.peers import ALPHA, EPSILON
+from benchmarks.common.timing import Contender, scanned
+from benchmarks.speed.reference import PROPORTIONAL, UNIFORM, Reference, errors, fill, items
 
 RECENT = jaxreplay.Recent(2**20)  # All take part, so that it misses the cache as often as Uniform.
 CUSTOM = jaxreplay.Custom(

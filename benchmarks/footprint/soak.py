@@ -1,4 +1,4 @@
-"""A long run of mixed calls on a `ReplayMemory`, on Linux: python -m benchmarks.soak
+"""A long run of mixed calls on a `ReplayMemory`, on Linux: python -m benchmarks.footprint.soak
 
 Adds range from one row to 8 MiB. After the first fifth of the calls, neither the private memory nor
 the number of compiled programs may grow.
@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 import jaxreplay
-from benchmarks.peak import private_bytes
+from benchmarks.footprint.peak import private_bytes
 
 ROW, MOST_ROWS = np.zeros(256, np.float32), 8192
 ROWS = np.ones((MOST_ROWS, *ROW.shape), np.float32)

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from benchmarks.timing import Contender
+from benchmarks.common.timing import Contender
 
 STEPS = 200
 

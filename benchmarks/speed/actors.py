@@ -19,8 +19,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay
-from benchmarks.peers import ALPHA, BETA, HAS_CPPRB
-from benchmarks.timing import Contender, looped
+from benchmarks.common.peers import ALPHA, BETA, HAS_CPPRB
+from benchmarks.common.timing import Contender, looped
 
 ACTORS, CHUNK, BATCH, RATIO, CAPACITY, CHUNKS_IN_A_TURN = 2, 64, 256, 8, 2**15, 64
 SMALL, FRAME = np.ones(22, np.float32), np.ones((84, 84), np.uint8)
@@ -98,7 +98,7 @@ def _start_ray() -> bool:
     import ray
 
     if not ray.is_initialized():
-        os.environ["PYTHONPATH"] = str(Path(__file__).parents[1])  # Workers import `_act`.
+        os.environ["PYTHONPATH"] = str(Path(__file__).parents[2])  # Workers import `_act`.
         no_accelerators = {"num_gpus": 0, "resources": {"TPU": 0}}
         ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False, **no_accelerators)
     return True

@@ -13,10 +13,10 @@ import numpy as np
 from jax import Array
 
 import jaxreplay
-from benchmarks import peers
-from benchmarks.data_shapes import errors, items
-from benchmarks.peers import ALPHA, BETA
-from benchmarks.timing import Contender, Step, looped, scanned
+from benchmarks.common import peers
+from benchmarks.common.data_shapes import errors, items
+from benchmarks.common.peers import ALPHA, BETA
+from benchmarks.common.timing import Contender, Step, looped, scanned
 
 PROPORTIONAL, UNIFORM, RANK = (
     jaxreplay.Proportional(ALPHA),

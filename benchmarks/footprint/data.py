@@ -1,4 +1,4 @@
-"""Moving data, on a CPU under Linux: python -m benchmarks.data [--gibibytes N]"""
+"""Moving data, on a CPU under Linux: python -m benchmarks.footprint.data [--gibibytes N]"""
 
 import argparse
 import shutil
@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 import jaxreplay
-from benchmarks.peak import PrivatePeak, private_bytes, with_peak
-from benchmarks.timing import Contender, nbytes, race
+from benchmarks.common.timing import Contender, nbytes, race
+from benchmarks.footprint.peak import PrivatePeak, private_bytes, with_peak
 
 
 def half_cheetah(steps: int) -> dict[str, np.ndarray]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import jaxreplay
-from benchmarks.peers import ALPHA
+from benchmarks.common.peers import ALPHA
 
 CAPACITY = 100_000
 STACK, N_STEP, BATCH, STEPS_ADDED = 4, 3, 32, 4

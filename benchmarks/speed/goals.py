@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 import jaxreplay
-from benchmarks.timing import Contender, looped, scanned
+from benchmarks.common.timing import Contender, looped, scanned
 
 STEPS, EPISODE, WIDTH, PAIRS, GAMMA = 1_000_000, 1000, 29, 1024, 0.99
 

@@ -18,10 +18,10 @@ import numpy as np
 from jax import Array
 
 import jaxreplay
-from benchmarks import peers
-from benchmarks.peers import ALPHA, BETA
-from benchmarks.programs import Program
-from benchmarks.timing import Contender, scanned
+from benchmarks.common import peers
+from benchmarks.common.peers import ALPHA, BETA
+from benchmarks.common.timing import Contender, scanned
+from benchmarks.compilers.programs import Program
 
 GAMMA = 0.99
 

@@ -3,7 +3,7 @@
 import statistics
 from typing import Any
 
-from benchmarks.agents import AGENTS
+from benchmarks.speed.agents import AGENTS
 
 Workloads = dict[str, Any]  # as `benchmarks.speed` writes them, by name
 

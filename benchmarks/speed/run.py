@@ -12,11 +12,11 @@ from typing import Any
 
 import jax
 
-from benchmarks import tables
-from benchmarks.agents import AGENTS
-from benchmarks.peers import HAS_CPPRB
-from benchmarks.timing import race
-from benchmarks.workloads import WORKLOADS, Target, rank_step_times
+from benchmarks.common.peers import HAS_CPPRB
+from benchmarks.common.timing import race
+from benchmarks.speed import tables
+from benchmarks.speed.agents import AGENTS
+from benchmarks.speed.workloads import WORKLOADS, Target, rank_step_times
 
 Results = dict[str, dict[str, Any]]
 
@@ -91,7 +91,3 @@ def main() -> None:
         gc.collect()
     if everything["workloads"].keys() >= AGENTS.keys():
         print("\n" + tables.of_agents({"Times as fast": everything["workloads"]}))
-
-
-if __name__ == "__main__":
-    main()

@@ -18,7 +18,7 @@ import optax
 from jax import Array, lax
 
 import jaxreplay
-from benchmarks.timing import Contender
+from benchmarks.common.timing import Contender
 
 SEEDS, ENVS, STEPS, EVERY = 16, 8, 500, 10
 CAPACITY, WARM_UP, BATCH, GAMMA = 10_000, 256, 128, 0.99

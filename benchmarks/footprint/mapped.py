@@ -1,4 +1,7 @@
-"""A buffer far larger than the process, on Linux: python -m benchmarks.mapped [--gigabytes N]"""
+"""A buffer far larger than the process, on Linux.
+
+python -m benchmarks.footprint.mapped [--gigabytes N]
+"""
 
 import argparse
 import os
@@ -12,7 +15,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import numpy as np
 
 import jaxreplay
-from benchmarks.peak import PrivatePeak
+from benchmarks.footprint.peak import PrivatePeak
 
 FRAME, ENVS, TIME, STACK, N_STEP, BATCH, DRAWS = 84 * 84, 8, 64, 4, 3, 32, 500
 _NOISE = np.random.default_rng(0).integers(256, size=(251, FRAME), dtype=np.uint8)

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array
 
 import jaxreplay
-from benchmarks import images
-from benchmarks.peers import ALPHA, BETA, HAS_CPPRB
-from benchmarks.timing import Contender, looped
+from benchmarks.common import images
+from benchmarks.common.peers import ALPHA, BETA, HAS_CPPRB
+from benchmarks.common.timing import Contender, looped
 
 CAPACITY, BATCH, OBS, ACTIONS, HIDDEN, GAMMA = 2**20, 256, 16, 4, 64, 0.99
 _FILL = 2**14

@@ -1,4 +1,4 @@
-"""What XLA would give an H100, compiled without one: python -m benchmarks.h100
+"""What XLA would give an H100, compiled without one: python -m benchmarks.compilers.h100
 
 These are counts from the compiled program's text, not timings. Needs the `h100` extra. Words given
 as arguments pick the rows whose names contain them.
@@ -15,12 +15,12 @@ import numpy as np
 from jax.experimental import topologies
 
 import jaxreplay
-from benchmarks import programs
-from benchmarks.agents import AGENTS
-from benchmarks.data_shapes import errors, items, team_errors, teams
-from benchmarks.programs import CAPACITY, ENVS, MEMBERS, SAMPLERS, Program
-from benchmarks.reference import Reference
-from benchmarks.samplers import BLEND, CUSTOM, RECENT
+from benchmarks.common.data_shapes import errors, items, team_errors, teams
+from benchmarks.compilers import programs
+from benchmarks.compilers.programs import CAPACITY, ENVS, MEMBERS, SAMPLERS, Program
+from benchmarks.speed.agents import AGENTS
+from benchmarks.speed.reference import Reference
+from benchmarks.speed.samplers import BLEND, CUSTOM, RECENT
 from jaxreplay._src.buffers import rows as buffer_rows
 from jaxreplay._src.memory.draws import Draw
 from jaxreplay._src.memory.programs import Programs

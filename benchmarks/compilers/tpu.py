@@ -21,9 +21,9 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
 
-from benchmarks import programs
-from benchmarks.data_shapes import items
-from benchmarks.programs import CAPACITY, ENVS, MEMBERS, SAMPLERS, Program
+from benchmarks.common.data_shapes import items
+from benchmarks.compilers import programs
+from benchmarks.compilers.programs import CAPACITY, ENVS, MEMBERS, SAMPLERS, Program
 
 jax.default_backend = lambda: "tpu"  # so that tables are laid out as they are there
 

@@ -1,4 +1,6 @@
-"""The tables and chart of docs/performance.md: python -m benchmarks.report CHART.png RUN.json ...
+"""The tables and chart of docs/performance.md.
+
+python -m benchmarks.speed.report CHART.png RUN.json ...
 
 Runs with the same setting share a column.
 """
@@ -10,9 +12,9 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks import tables
-from benchmarks.agents import AGENTS
-from benchmarks.tables import Workloads
+from benchmarks.speed import tables
+from benchmarks.speed.agents import AGENTS
+from benchmarks.speed.tables import Workloads
 
 
 def read(files: list[str]) -> dict[str, Workloads]:

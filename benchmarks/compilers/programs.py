@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 import jaxreplay
-from benchmarks.data_shapes import errors, items
+from benchmarks.common.data_shapes import errors, items
 
 CAPACITY, ENVS, BATCH, MEMBERS = 2**20, 64, 256, 4
 SAMPLERS = {

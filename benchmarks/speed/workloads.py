@@ -10,11 +10,19 @@ import jax
 from jax import Array
 
 import jaxreplay
-from benchmarks import actors, agent, cliffs, gate, goals, layer, loops, samplers
-from benchmarks.agents import AGENTS
-from benchmarks.peers import FLASHBAX_DEVICES, HAS_CPPRB
-from benchmarks.reference import PROPORTIONAL, RANK, UNIFORM, Reference, errors, full_buffer, items
-from benchmarks.timing import Contender, scanned
+from benchmarks.common.peers import FLASHBAX_DEVICES, HAS_CPPRB
+from benchmarks.common.timing import Contender, scanned
+from benchmarks.speed import actors, agent, cliffs, gate, goals, layer, loops, samplers
+from benchmarks.speed.agents import AGENTS
+from benchmarks.speed.reference import (
+    PROPORTIONAL,
+    RANK,
+    UNIFORM,
+    Reference,
+    errors,
+    full_buffer,
+    items,
+)
 
 Field = dict[str, Contender]
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 import jaxreplay
 import jaxreplay.flashbax
-from benchmarks.timing import Contender, scanned
+from benchmarks.common.timing import Contender, scanned
 
 ROW = np.zeros(16, np.float32)
 SEEDS, ENVS, WIDTH, STEPS = 2, 8, 512, 2000

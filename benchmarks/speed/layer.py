@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxreplay.flashbax
-from benchmarks import peers
-from benchmarks.data_shapes import teams
-from benchmarks.reference import errors, items
-from benchmarks.timing import Contender, looped, scanned
+from benchmarks.common import peers
+from benchmarks.common.data_shapes import teams
+from benchmarks.common.timing import Contender, looped, scanned
+from benchmarks.speed.reference import errors, items
 
 CAPACITY, ENVS, BATCH = 2**20, 64, 256
 _FILL = 256  # steps of each environment in one add, while filling

@@ -1,4 +1,7 @@
-"""Memory at full size, on a CPU under Linux: python -m benchmarks.memory {atari,checkpoint}"""
+"""Memory at full size, on a CPU under Linux.
+
+python -m benchmarks.footprint.memory {atari,checkpoint}
+"""
 
 import argparse
 import functools
@@ -17,9 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay
-from benchmarks.images import N_STEP, STACK, atari_buffer
-from benchmarks.peak import with_peak
-from benchmarks.timing import nbytes
+from benchmarks.common.images import N_STEP, STACK, atari_buffer
+from benchmarks.common.timing import nbytes
+from benchmarks.footprint.peak import with_peak
 
 FRAME = 84 * 84
 

@@ -1,0 +1,1 @@
+"""What the benchmarks share: the timer, the peers and the data."""

@@ -1,0 +1,1 @@
+"""How much memory large buffers, checkpoints and data sets take."""

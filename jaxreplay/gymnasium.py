@@ -57,9 +57,10 @@ def make_buffer(env: Any, capacity: int, **options: Any) -> _Buffer:
     Args:
         env: A single or a vector environment.
         capacity: Steps over all environments.
-        **options: For `transition_buffer`, and two more. `extras={key: example}` stores those keys
-            of each step's `info` in `Step.extras`, with zeros where a step lacks one.
-            `reward=example` gives the form of a reward that is no scalar.
+        **options: For `transition_buffer`, and three more. `extras={key: example}` stores those
+            keys of each step's `info` in `Step.extras`, with zeros where a step lacks one.
+            `reward=example` gives the form of a reward that is no scalar. `discount=True` makes
+            room for a data set's `Step.discount`, and recorded steps then get 1.
 
     Example:
         >>> import gymnasium as gym

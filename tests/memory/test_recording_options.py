@@ -86,6 +86,13 @@ def test_a_reward_that_is_no_scalar(reward, returns):
     assert jax.tree.map(np.ndarray.tolist, everything(memory).reward) == returns
 
 
+def test_recorded_steps_get_a_discount_of_one_beside_those_of_other_data():
+    memory = jr.ReplayMemory(make_buffer, Walk(), 8, discount=True, gamma=0.5)
+    memory.add(jr.Step(500, 0, 0.0, False, True, 501, discount=0.5))
+    play(record(Walk(), memory=memory, discount=True)[0], 3)
+    assert everything(memory).discount.tolist() == [0.25, 0.5, 0.5, 0]
+
+
 def test_recording_goes_on_from_what_a_pool_holds_and_ends_its_episodes():
     def pools():
         running = make_buffer(Walk(), 16).add(jr.Step([500], [0], [0], [False], [False], [501]))
@@ -113,6 +120,8 @@ def test_recording_goes_on_from_what_a_pool_holds_and_ends_its_episodes():
         ("record(vector(AutoresetMode.DISABLED), memory=memory)", "num_envs: 2.*has 1"),
         ("record(gym.wrappers.Autoreset(Walk()), memory=memory)", "autoreset: next_step"),
         ("record(gym.make('CartPole-v1'), memory=memory)", r"obs: shape \(4,\)"),
+        ("record(Walk(), memory=memory, discount=True)", "make_buffer"),
+        ("record(Walk(), 8, discount=0.9)", "gamma=0.9"),
         ("make_buffer(Walk(), 8, extras=['won'])", "must map keys"),
     ],
 )

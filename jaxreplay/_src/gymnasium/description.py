@@ -17,7 +17,8 @@ from jaxreplay._src.inputs.signature import Autoreset
 from jaxreplay._src.inputs.spec import Shape, Spec
 from jaxreplay._src.records import PyTree, Step
 
-_OPTIONS = {"autoreset", "extras", "reward", *(transition_buffer.__kwdefaults__ or ())}
+STEP_OPTIONS = "reward", "extras", "discount"  # They are the arguments of `Description.example`.
+_OPTIONS = {"autoreset", *STEP_OPTIONS, *(transition_buffer.__kwdefaults__ or ())}
 
 
 class Description(NamedTuple):
@@ -45,7 +46,17 @@ class Description(NamedTuple):
         told = "manual" if layer is env.unwrapped else "next_step"
         return cls(env.observation_space, env.action_space, (), _mode(autoreset, told))
 
-    def example(self, reward: PyTree = 0.0, extras: Mapping[str, PyTree] | None = None) -> Step:
+    def example(
+        self,
+        reward: PyTree = 0.0,
+        extras: Mapping[str, PyTree] | None = None,
+        discount: bool = False,
+    ) -> Step:
+        if not isinstance(discount, bool):
+            raise TypeError(
+                f"discount must be True or False, got {discount!r}. It says whether each step has "
+                f"a Step.discount of its own. For the discount factor, pass gamma={discount!r}."
+            )
         if not isinstance(extras, Mapping | None):
             raise TypeError(
                 f"extras must map keys of info to examples, as in {{'is_success': False}}, got "
@@ -62,7 +73,7 @@ class Description(NamedTuple):
         )
         reward = jax.tree.map(lambda x: x.astype(float) if x.dtype.kind in "biu" else x, reward)
         final_obs = None if self.autoreset == "next_step" else obs
-        return Step(obs, action, reward, False, False, final_obs, extras)
+        return Step(obs, action, reward, False, False, final_obs, extras, 1.0 if discount else None)
 
     def checked(self, settings: Settings) -> Step:
         """The abstract example of a buffer with these settings, or an error if it does not fit."""
@@ -122,7 +133,7 @@ def buffer_arguments(env: Any, options: dict[str, Any]) -> dict[str, Any]:
         )
     options = dict(options)
     own = Description.of(env, options.pop("autoreset", None))
-    example = own.example(options.pop("reward", 0.0), options.pop("extras", None))
+    example = own.example(**{x: options.pop(x) for x in STEP_OPTIONS if x in options})
     return options | {
         "example": example,
         "num_envs": int(np.prod(own.envs)),

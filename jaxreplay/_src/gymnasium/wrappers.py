@@ -9,7 +9,7 @@ from gymnasium.vector.utils import batch_space
 
 from jaxreplay._src.buffers import rows
 from jaxreplay._src.constructors import transition_buffer
-from jaxreplay._src.gymnasium.description import Description, buffer_arguments
+from jaxreplay._src.gymnasium.description import STEP_OPTIONS, Description, buffer_arguments
 from jaxreplay._src.gymnasium.recorder import Recorder
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.memory.memory import ReplayMemory, owner_of
@@ -87,11 +87,11 @@ def _check_options(
             f"memory must be a ReplayMemory, got {type(memory).__name__}. To start from a buffer, "
             f"pass ReplayMemory(lambda: buffer)."
         )
-    if others := sorted(options.keys() - {"autoreset", "reward", "extras"}):
+    if others := sorted(options.keys() - {"autoreset", *STEP_OPTIONS}):
         raise TypeError(f"a memory has its own {', '.join(others)}. With memory=, leave that out.")
     like = owner_of(memory).like
     stored = env.checked(rows.settings(like)[rows.position(like, pool)])
-    given = env.example(options.get("reward", 0.0), options.get("extras"))
+    given = env.example(**{x: options[x] for x in STEP_OPTIONS if x in options})
     for name in options.keys() - {"autoreset"}:
         specs = [Spec.of({name: getattr(x, name), "terminated": False}) for x in (given, stored)]
         if specs[0] != specs[1]:

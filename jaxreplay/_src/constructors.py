@@ -183,6 +183,7 @@ def sequence_buffer(
     within_episode: bool = False,
     align: Align = "time",
     priority_from: PriorityFrom = "max",
+    autoreset: Autoreset | Enum | None = None,
     sampler: Sampler = _UNIFORM,
 ) -> Buffer:
     """An empty buffer that takes steps from parallel environments and yields windows of them.
@@ -204,6 +205,8 @@ def sequence_buffer(
             a multiple of `num_envs` alone.
         priority_from: Which of its steps' priorities a window starts with: the `"max"` in
             magnitude, the `"first"` or the `"last"`. If that was not given, it gets the default.
+        autoreset: As for `transition_buffer`. With `"next_step"`, which needs `episode_end`, the
+            dummy step after each end is not stored. The other modes store every step, as None does.
         sampler: Such as `Uniform()` or `Proportional()`.
 
     Example:
@@ -221,6 +224,11 @@ def sequence_buffer(
         raise ValueError("within_episode needs episode_end, the leaf that marks a last step.")
     if arguments.choice(align, "align", ("time", "episode")) == "episode" and episode_end is None:
         raise ValueError("align='episode' needs episode_end, the leaf that marks a last step.")
+    has_dummies = autoreset is not None and autoreset_mode(autoreset) == "next_step"
+    if has_dummies and episode_end is None:
+        raise ValueError(
+            "autoreset='next_step' needs episode_end, the leaf that marks a last step."
+        )
     ends = None if episode_end is None else end_leaves(spec, episode_end)
     stride = period if align == "time" else 1
     capacity, num_envs = _rounded(capacity, num_envs, stride, length, "one window")
@@ -232,7 +240,16 @@ def sequence_buffer(
         )
     arguments.choice(priority_from, "priority_from", ("max", "first", "last"))
     signature = SequenceSignature(
-        spec, capacity, num_envs, length, period, ends, within_episode, align, priority_from
+        spec,
+        capacity,
+        num_envs,
+        length,
+        period,
+        ends,
+        within_episode,
+        align,
+        priority_from,
+        "next_step" if has_dummies else None,
     )
     return _join(*Windows.empty(signature), signature, sampler)
 

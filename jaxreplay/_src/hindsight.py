@@ -1,7 +1,7 @@
 """Hindsight relabelling, from `steps_left`, `ahead` and the engine's sum of rewards."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxreplay._src.buffers import rows
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.mixture import Mixture
-from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.inputs.spec import Spec, named_leaves
 from jaxreplay._src.records import Batch, PyTree
 from jaxreplay._src.xla.arrays import align, iota, select
 
@@ -51,7 +51,7 @@ def hindsight(
         desired: The path of its goal.
         terminal_fn: Like `reward_fn`, but says whether the step ends the episode. It replaces the
             stored terminations.
-        gamma: Replaces the buffer's. Pass what you passed to `sample`.
+        gamma: Replaces that of the draw, in every row. By default the draw's is kept.
         n_step: Likewise.
         with_step: Give both functions that step's stored `Step` as a third argument, for a reward
             that depends on the action or on extras.
@@ -83,13 +83,22 @@ def hindsight(
     _check_range(gamma, "gamma", 0, 1)
     _check_range(n_step, "n_step", 1, min(pool.n_step for pool in pools))
 
-    def by_row(given: Any, name: str) -> Array:
-        own = [getattr(pool, name) if given is None else given for pool in pools]
+    def of_the_draw(name: str) -> Array:
+        """For each row, the gamma or the n_step that it was drawn under."""
+        if (given := getattr(batch, name)) is not None:
+            return given
+        own = [getattr(pool, name) for pool in pools]
         return functools.reduce(
             lambda x, i: jnp.where(index.pool == i, own[i], x),
             range(1, len(pools)),
             jnp.broadcast_to(own[0], left.shape),
         )
+
+    drawn = of_the_draw("gamma").astype(jnp.float32), of_the_draw("n_step").astype(jnp.int32)
+    gammas, n_steps = (
+        own if given is None else jnp.full_like(own, given)
+        for own, given in zip(drawn, (gamma, n_step), strict=True)
+    )
 
     choice_key, offset_key = jax.random.split(key)
     chosen = batch.valid & (left > 0) & (jax.random.uniform(choice_key, left.shape) < probability)
@@ -147,24 +156,28 @@ def hindsight(
 
     terminal = steps.terminated
     if terminal_fn is not None:
-        terminal = each_step(terminal_fn, "terminal_fn", terminal)
+        terminal = select(chosen, each_step(terminal_fn, "terminal_fn", terminal), terminal)
     first_end = jnp.where(terminal, offsets + 1, longest + 1).min(-1)
-    taken = jnp.minimum(jnp.minimum(left, first_end), by_row(n_step, "n_step").astype(jnp.int32))
-    counts, gammas = offsets < taken[..., None], by_row(gamma, "gamma").astype(jnp.float32)
+    taken = jnp.minimum(jnp.minimum(left, first_end), n_steps)
 
-    rewards = each_step(reward_fn, "reward_fn", steps.reward)
-    per_row = rewards, steps.discount, counts, taken < first_end, gammas
+    rewards = select(chosen, each_step(reward_fn, "reward_fn", steps.reward), steps.reward)
+    per_row = rewards, steps.discount, offsets < taken[..., None], taken < first_end, gammas
     flat = jax.tree.map(lambda x: x.reshape(left.size, *x.shape[axis:]), per_row)
     reward, discount = jax.tree.map(
         lambda x: x.reshape(left.shape + x.shape[1:]), rows.returns(*flat)
     )
     new = old.replace(
-        obs=with_goal(old.obs, 0),
-        reward=reward,
-        discount=discount,
-        next_obs=with_goal(buffer.ahead(index, taken).data.obs, taken),
+        reward=reward, discount=discount, next_obs=buffer.ahead(index, taken).data.obs
     )
-    return batch.replace(data=select(chosen, new, old))
+    if gamma is not None or n_step is not None:  # The rows that keep their goal must follow too.
+        differs = (gammas != drawn[0]) | (n_steps != drawn[1])
+        old = select(differs & batch.valid & (left > 0), new, old)
+    new = new.replace(obs=with_goal(new.obs, 0), next_obs=with_goal(new.next_obs, taken))
+    return batch.replace(
+        data=select(chosen, new, old),
+        gamma=None if batch.gamma is None else gammas,
+        n_step=None if batch.n_step is None else n_steps,
+    )
 
 
 def _frames(buffer: Buffer, obs: PyTree, path: str, argument: str) -> PyTree:
@@ -191,26 +204,16 @@ def _check_range(value: Any, name: str, low: int, high: int) -> None:
         raise ValueError(f"{name} must be a scalar from {low} to {high}, got {value}.")
 
 
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
-def _at(obs: Any, path: str, argument: str) -> Any:
+def _at(obs: PyTree, path: str, argument: str) -> PyTree:
     """The part of `obs` at a dotted `path`."""
-    paths = [_name(x) for x, _ in jax.tree.leaves_with_path(obs)]
-    if not any(f"{x}.".startswith(f"{path}.") for x in paths):
-        raise ValueError(f"{argument} names {path!r}, but the observation's leaves are {paths}.")
-    for part in path.split("."):
-        if isinstance(obs, Mapping):
-            obs = next(value for key, value in obs.items() if str(key) == part)
-        else:
-            obs = obs[int(part)] if part.isdigit() else getattr(obs, part)
+    Spec.of(obs).find(path, argument)
+    for name in path.split("."):
+        obs = dict(named_leaves(obs, lambda x, parent=obs: x is not parent))[name]
     return obs
 
 
-def _with(obs: Any, desired: str, goal: Any) -> Any:
+def _with(obs: PyTree, desired: str, goal: PyTree) -> PyTree:
     """`obs`, with `goal` at the path `desired`."""
-    leaves = iter(jax.tree.leaves(goal))
-    return jax.tree.map_with_path(
-        lambda path, x: next(leaves) if f"{_name(path)}.".startswith(f"{desired}.") else x, obs
-    )
+    spec, leaves = Spec.of(obs), jax.tree.leaves(obs)
+    new = dict(zip(spec.find(desired, "desired"), jax.tree.leaves(goal), strict=True))
+    return spec.unflatten(new.get(i, leaf) for i, leaf in enumerate(leaves))

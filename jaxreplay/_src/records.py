@@ -61,6 +61,8 @@ class Batch(struct.PyTreeNode):
         valid: False in a row that could not be filled.
         in_episode: For sequences, the steps that belong to the window's first episode. None for
             other examples, and for a sequence buffer that was given no `episode_end`.
+        gamma: For each row, what `sample` was given in place of the buffer's own. Otherwise None.
+        n_step: Likewise.
 
     Example:
         >>> batch = jaxreplay.item_buffer(0, 4).add(7).peek(2)
@@ -74,6 +76,8 @@ class Batch(struct.PyTreeNode):
     weight: Array  # float32[batch]
     valid: Array  # bool[batch]
     in_episode: Array | None = None  # bool[batch, length]
+    gamma: Array | None = None  # float32[batch]
+    n_step: Array | None = None  # int32[batch]
 
     if not TYPE_CHECKING:
 

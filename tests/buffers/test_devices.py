@@ -94,7 +94,7 @@ def test_each_shard_is_a_plain_buffer_of_its_own_environments(kind, mesh):
     slots = plain[0].capacity // getattr(kind, "period", 1)
     buffer = buffer.update_priorities(batch.index, np.arange(8.0))
     if isinstance(kind, Sequences):
-        buffer = buffer.update_steps(batch.index, {"x": batch.data["x"]})
+        buffer = buffer.update_data(batch.index, {"x": batch.data["x"]})
     got, priorities = jax.device_get((buffer.get(batch.index), buffer.priorities(batch.index)))
     for i, shard in enumerate(plain):
         rows = np.s_[4 * i : 4 * i + 4]

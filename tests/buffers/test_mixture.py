@@ -1,7 +1,5 @@
 """Pools sampled as one."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -137,16 +135,15 @@ def test_pools_of_different_storages():
     assert_close(row(batch.data, batch.index.pool == 1), row(best, np.zeros(4, int)))
 
 
-def test_pools_of_different_gammas_draw_a_warning():
+def test_pools_of_different_gammas_are_refused():
     def pool(**options):
         step = jr.Step(0, 0, 0.0, False, False)
         return jr.transition_buffer(step, 8, num_envs=1, autoreset="next_step", **options)
 
     shares = {"a": 1, "b": 1}
-    with pytest.warns(UserWarning, match=r"differ in gamma \(0.99 in 'a', 0.9 in 'b'\)"):
+    with pytest.raises(ValueError, match=r"differ in gamma \(0.99 in 'a', 0.9 in 'b'\)"):
         jr.mixture({"a": pool(), "b": pool(gamma=0.9)}, shares)
-    with warnings.catch_warnings(action="error"):
-        mixed = jr.mixture({"a": pool(), "b": pool(n_step=3)}, shares)
-        jax.eval_shape(lambda x: jr.mixture({"a": pool(), "b": pool(gamma=x)}, shares), 0.5)
-    with pytest.warns(UserWarning, match="differ in gamma"):
+    mixed = jr.mixture({"a": pool(), "b": pool(n_step=3)}, shares)
+    jax.eval_shape(lambda x: jr.mixture({"a": pool(), "b": pool(gamma=x)}, shares), 0.5)
+    with pytest.raises(ValueError, match="differ in gamma"):
         mixed.with_pool("a", pool(gamma=0.5))

@@ -24,6 +24,11 @@ def test_every_storage_and_sampler(kind, sampler, strict):
     ("mixed_sequences", "blend"),
     ("sharded_transitions", "recent"),
     ("sharded_sequences", "custom_blend"),
+    ("sharded_items", "custom"),
+    ("sharded_items", "blend"),
+    ("mixture", "recent"),
+    ("mixture", "distinct"),
+    ("mixture", "custom_blend"),
     portable=True,
 )
 @pytest.mark.first_is_quick
@@ -44,6 +49,7 @@ def test_mixtures_and_shards(kind, sampler, strict):
     ("goals", "uniform", True),
     ("team", "proportional"),
     ("episodes", "proportional", True),
+    ("dummies", "stored"),
     ("mixed_reservoir", "uniform"),
     ("mixed_goals", "proportional"),
     ("mixed_episodes", "stored"),
@@ -70,6 +76,7 @@ def test_evictions_goals_teams_and_aligned_windows(kind, sampler, strict):
         (Sequences(2, 3, episodes=False, rows=6), "uniform"),
         (Sequences(6, 3, rows=6), "stored"),
         (Sequences(1, 1, rows=1), "distinct"),
+        (Sequences(3, 2, rows=6, autoreset="next_step"), "custom"),
         (Items(1, "reservoir"), "uniform"),
         (Items(3, "lowest_priority"), "proportional"),
         (Transitions("next_step", False, 2, 2, rows=6, keep_final_obs=True, goals=True), "uniform"),

@@ -103,10 +103,10 @@ def test_a_mask_may_be_reused_after_add():
     assert [b.size for b in buffers] == np.cumsum(masks).tolist()
 
 
-def test_steps_may_be_reused_after_update_steps():
+def test_steps_may_be_reused_after_update_data():
     buffer = windows().add(jnp.zeros((1, WIDTH)))
     index = buffer.top(1).index
-    updated = reusing(aligned(1, 1, WIDTH), buffer, lambda b, x: b.update_steps(index, x))
+    updated = reusing(aligned(1, 1, WIDTH), buffer, lambda b, x: b.update_data(index, x))
     assert [b.get(index).data[0, 0, 0] for b in updated] == IN_TURN
 
 

@@ -67,7 +67,7 @@ def test_an_unknown_autoreset_mode_leads_to_manual():
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours"), [("can_sample", "added"), ("set_priorities", "update_priorities")]
+    ("theirs", "ours"), [("can_sample", "size >= n"), ("set_priorities", "update_priorities")]
 )
 def test_the_names_of_flashbax_lead_to_ours(theirs, ours):
     single = jr.item_buffer(0, 4)

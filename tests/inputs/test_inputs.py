@@ -177,17 +177,15 @@ MISTAKES = {
     "takes a jaxreplay.Step": lambda: transitions().add(items()),
     "peek and pop need an item_buffer": lambda: transitions().pop(1),
     "end_episodes needs": lambda: buffer().end_episodes(),
-    "update_steps needs a sequence_buffer": lambda: buffer().update_steps(
-        buffer().top(1).index, {}
-    ),
     "does not track episodes": lambda: sequences().end_episodes(),
     "within_episode needs episode_end": lambda: sequences(within_episode=True),
+    "'next_step' needs episode_end": lambda: sequences(autoreset="next_step"),
     "episode_end names 'done'": lambda: sequences(episode_end="done"),
     "episode_end needs scalar flags": lambda: sequences(episode_end="obs"),
-    "steps.state is not among": lambda: sequences().update_steps(
+    "values.state is not among": lambda: sequences().update_data(
         sequences().top(1).index, {"state": 0}
     ),
-    r"steps.reward has leading axes \(1,\)": lambda: sequences().update_steps(
+    r"values.reward has leading axes \(1,\)": lambda: sequences().update_data(
         sequences().top(1).index, {"reward": np.zeros(1)}
     ),
     "'a' yields.*'b' yields.*int32": lambda: mixture(jr.item_buffer(0, 4)),

@@ -69,18 +69,10 @@ def test_the_distance_between_two_rows_varies_freely(sampler, batch_size):
         assert stats.chisquare(np.bincount(distances, minlength=batch_size)[1:]).pvalue > 1e-4
 
 
-@pytest.mark.parametrize("parent", [jr.Uniform, jr.Proportional, jr.RankBased])
-def test_a_subclass_of_a_sampler_draws_a_warning(parent):
+@pytest.mark.parametrize("parent", [jr.Sampler, jr.Uniform, jr.Proportional])
+def test_a_subclass_of_a_sampler_is_refused_with_the_reason(parent):
     class Mine(parent):
         pass
 
-    with pytest.warns(UserWarning, match="subclasses of samplers are not supported, and Mine"):
-        assert jr.item_buffer(0, 4, sampler=Mine()).add(1).size == 1
-
-
-def test_a_subclass_of_the_base_is_refused_with_the_reason():
-    class Mine(jr.Sampler):
-        pass
-
-    with pytest.raises(NotImplementedError, match="subclasses of samplers are not supported"):
+    with pytest.raises(TypeError, match="subclasses of samplers are not supported, and Mine"):
         jr.item_buffer(0, 4, sampler=Mine())

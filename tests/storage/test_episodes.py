@@ -110,7 +110,7 @@ def test_written_back_steps_skip_stale_windows_and_the_last_row_wins():
     assert buffer.get(index).data["x"][:, 0].tolist() == [2, 3, 0, 1]
     buffer = buffer.add({"x": [6], "state": [0.0]})  # evicts the window at 0
     states = np.float32([[10], [20], [30], [40]]) + np.arange(3)
-    data = buffer.update_steps(index, {"state": states}).top(4).data
+    data = buffer.update_data(index, {"state": states}).top(4).data
     assert dict(zip(data["x"].ravel().tolist(), data["state"].ravel().tolist(), strict=True)) == {
         1: 40, 2: 41, 3: 42, 4: 21, 5: 22, 6: 0,
     }  # fmt: skip

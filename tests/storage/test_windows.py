@@ -55,7 +55,7 @@ def test_no_window_is_only_padding_and_each_has_its_own_probability():
 
 def test_nothing_is_written_back_to_padding():
     buffer = whole_episodes(range(1, 9), ends=[2, 7])
-    buffer = buffer.update_steps(in_order(buffer).index[:1], {"state": np.ones((1, 5))})
+    buffer = buffer.update_data(in_order(buffer).index[:1], {"state": np.ones((1, 5))})
     assert in_order(buffer).data["state"].tolist() == [[1, 1, 0, 0, 0], [0] * 5]
 
 

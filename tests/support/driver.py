@@ -185,7 +185,7 @@ class Run:
     def write_back(self):
         index, ids = self.pick()
         x = self.kind.inputs(self.rng, (ROWS, self.kind.storage.length))["x"]
-        self.buffer = self.buffer.update_steps(index, {"x": x})
+        self.buffer = self.buffer.update_data(index, {"x": x})
         self.overwrite(ids, {"x": x}, np.ones(x.shape[:2], bool))
 
     def accumulate(self):
@@ -299,6 +299,7 @@ class Run:
             "effective_size": squares and 1 / squares,
             "mean_priority": np.mean(priorities),
             "max_priority": max(priorities),
+            "default_priority": max(model.default() for model in self.models.values()),
         }
         assert_close(dict(self.buffer.stats()), wanted)
 
@@ -359,6 +360,7 @@ class Run:
         assert_close(batch.replace(data=None), before.replace(data=None))
         wanted = [row(before.data, i) for i in range(ROWS)]
         for i, x in self.live(ids):
+            wanted[i] = storage.transition(x.episode, x.t, **returns)
             if (goal := batch.data.obs["desired_goal"][i]) > 0:  # stored goals are negative
                 reached = [stored["obs"]["achieved_goal"] for stored in x.episode[x.t + 1 :]]
                 assert goal in (reached if strategy == "future" else reached[-1:])
@@ -481,19 +483,25 @@ class Run:
         for i, id in enumerate(ids):
             self.drawn[self.shard_of(i, BATCH)].append((row(batch.index, i), id))
         ids = [id for id in ids if id]
-        if getattr(self.sampler, "replace", True) is False:
+        if distinct := getattr(self.sampler, "replace", True) is False:
             assert len(set(ids)) == len(ids)
 
-        sizes, probability, weight = [len(law) for law in laws], {}, {}
+        baselines, probability, weight = {}, {}, {}
+        for model in self.models.values():
+            baselines |= model.baselines(
+                [[*law] for law in laws if law.keys() <= model.examples.keys()]
+            )
         laws = [{id: within for id, within in law.items() if within} for law in laws]
         drawable = list(map(len, laws))
-        for law, size, rows in zip(laws, sizes, self.rows_by_part(drawable, BATCH), strict=True):
+        # The rows that one buffer with the examples of all shards would fill
+        whole = min(sum(drawable), BATCH) if distinct else BATCH
+        for law, rows in zip(laws, self.rows_by_part(drawable, BATCH), strict=True):
             assert sum(id in law for id in ids) == rows
             for id, within in law.items() if rows else ():
                 probability[id] = within * rows / BATCH
                 # Weights undo the shards' equal shares of a batch, but never a mixture's shares.
-                mixed = len(self.kind.pools) > 1
-                weight[id] = (size * within if mixed else sum(sizes) * probability[id]) ** -0.5
+                in_pool = within * rows / whole if self.kind.shards > 1 else within
+                weight[id] = (baselines[id] / in_pool) ** 0.5
         rivals = {None: [], "batch": ids, "buffer": weight}[self.normalize]
         divisor = max((weight[id] for id in rivals), default=1)
         assert_close(batch.probability[batch.valid], np.array([probability[id] for id in ids]))

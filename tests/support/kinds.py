@@ -200,6 +200,7 @@ class Sequences(Kind):
     rows: int = 10
     align: str = "time"
     priority_from: str = "max"
+    autoreset: str | None = None
 
     def recipe(self):
         options = {
@@ -210,6 +211,7 @@ class Sequences(Kind):
             "within_episode": self.within,
             "align": self.align,
             "priority_from": self.priority_from,
+            "autoreset": self.autoreset,
         }
         example = {"id": np.int32(0), "done": False, "x": np.zeros(2, np.float32)}
         return jr.sequence_buffer, example, self.rows * ENVS, options
@@ -222,6 +224,7 @@ class Sequences(Kind):
             self.within,
             self.align,
             self.priority_from,
+            self.autoreset,
         )
         return model.Sequences(self.rows, ENVS, *settings)
 
@@ -292,6 +295,7 @@ VARIANTS = {
     "goals": Transitions("manual", stack=2, keep_final_obs=True, goals=True),
     "team": Transitions("next_step", False, stack=None, keep_final_obs=True, agents="tree"),
     "episodes": Sequences(align="episode"),
+    "dummies": Sequences(align="episode", autoreset="next_step"),
 }
 ALL = {
     "mixture": Mixed(),
@@ -311,7 +315,7 @@ _CHOSEN = {
     ("mixture", "proportional"),
     ("sharded_sequences", "stored"),
 }
-_QUICK = _CHOSEN | {("items", "uniform"), ("items", "proportional"), ("items", "custom_blend")}
+_QUICK = _CHOSEN | {("items", "uniform"), ("items", "proportional"), ("sequences", "custom_blend")}
 
 
 def pair(kind, sampler, chosen=False, portable=False):

@@ -200,17 +200,32 @@ def _shaped(flat, like):
 
 class Sequences:
     def __init__(
-        self, rows, envs, length, period, episodes, within, align="time", priority_from="max"
+        self,
+        rows,
+        envs,
+        length,
+        period,
+        episodes,
+        within,
+        align="time",
+        priority_from="max",
+        autoreset=None,
     ):
         self.__dict__.update(locals())
         self.log, self.cleared = [[] for _ in range(envs)], [0] * envs
+        self.resets_next = [False] * envs
 
     def add(self, env, step, priority):
+        if self.resets_next[env]:
+            self.resets_next[env] = False
+            return
+        self.resets_next[env] = self.autoreset == "next_step" and step["done"]
         log = self.log[env]
         place = 0 if not log or log[-1]["last"] else log[-1]["place"] + 1
         log.append({"step": step, "priority": priority, "last": bool(step["done"]), "place": place})
 
     def end(self, env, final_obs=None):
+        self.resets_next[env] = False
         if self.log[env]:
             self.log[env][-1]["last"] = True
 
@@ -299,10 +314,13 @@ class Model:
             self.storages[shard].add(env, item, priority)
         self.refresh([p for p in given if p is not None])
 
-    def refresh(self, given=()):
-        default = self.seen
+    def default(self, given=()):
         if getattr(self.sampler, "new_priority", "seen") == "stored":
-            default = max([max(self.priority.values(), default=1.0), *given])
+            return max([max(self.priority.values(), default=1.0), *given])
+        return self.seen
+
+    def refresh(self, given=()):
+        default = self.default(given)
 
         def first_priority(example):
             rule = getattr(self.storages[0], "priority_from", "max")
@@ -368,6 +386,26 @@ class Model:
             laws = [(1, law) for _, law in laws]
         total = sum(share for share, _ in laws)
         return sum((share / total * law for share, law in laws), np.zeros(len(ranked)))
+
+    def baselines(self, shards):
+        """By id, its chance if each member drew uniformly among all that it can draw, anywhere."""
+        drawable = [
+            [
+                id
+                for ids in shards
+                for id, x in zip(ids, self._masses(member, ids), strict=True)
+                if x
+            ]
+            for member in self.members
+        ]
+        active = [(share, ids) for share, ids in zip(self.shares, drawable, strict=True) if ids]
+        if not any(share for share, _ in active):
+            active = [(1, ids) for _, ids in active]
+        total = sum(share for share, _ in active)
+        return {
+            id: sum(share / total / len(ids) for share, ids in active if id in ids)
+            for id in self.examples
+        }
 
     def _masses(self, sampler, ranked):
         priority = np.array([self.priority[id] for id in ranked], np.float64)

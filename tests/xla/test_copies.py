@@ -87,7 +87,7 @@ def with_pop(kind, buffer, steps, key):
 def with_write_back(kind, buffer, steps, key):
     buffer = kind.add(buffer, steps)
     batch = buffer.sample(key, 8)
-    return buffer.update_steps(batch.index, {"x": jnp.ones((8, 3, 2))}), batch.data["x"].sum()
+    return buffer.update_data(batch.index, {"x": jnp.ones((8, 3, 2))}), batch.data["x"].sum()
 
 
 def add_and_study(kind, buffer, steps, key):

@@ -27,12 +27,15 @@ from jaxreplay._src.xla.assertions import expect
 
 _INT = np.dtype(np.int32)
 _OUR_NAMES = {
-    "can_sample": "`buffer.added >= n`, or import jaxreplay.flashbax",
+    "can_sample": "`buffer.size >= n`, or import jaxreplay.flashbax",
     "can_add": "`buffer.size + n <= buffer.capacity`",
     "set_priorities": "update_priorities(batch.index, errors)",
     "experience": "contents()",
     "replace": "add, update_data, with_alpha or clear, since a buffer's fields are private",
-    "is_full": "`buffer.added >= buffer.capacity`",
+    "is_full": (
+        "`buffer.size == buffer.capacity` for items. Steps never reach that, since the newest "
+        "cannot be drawn yet, so for them wait on `buffer.size >= n`"
+    ),
 }
 
 
@@ -164,7 +167,8 @@ class Buffer:
         Args:
             key: A PRNG key, of either style.
             batch_size: A Python int, up to 2**20.
-            beta: The weights are `(size * probability) ** -beta`. May be traced.
+            beta: From 0 to 1, how far the weights correct for priorities and unequal shards. Under
+                `Proportional` they are `(size * probability) ** -beta`. May be traced.
             normalize: Divide the weights by the largest in the `"batch"`, by the largest possible
                 in the `"buffer"`, or by nothing (None).
             gamma: For transitions, replaces the buffer's gamma in this call. May be traced.
@@ -360,9 +364,10 @@ class Buffer:
         return self._router.read_at(Core.episode_starts, self._index(index, "episode_starts"))
 
     def contents(self) -> tuple[PyTree, Array]:
-        """Everything held, oldest first, in the form that `add` takes, and a mask of what is real.
+        """Everything held, oldest first, as the arguments of an `add`: the items and the mask.
 
-        The axes are `[capacity]` for items, and `[time, env]` for steps.
+        The axes are `[capacity]` for items, and `[time, env]` for steps. The mask is for `add`, so
+        under `"next_step"` it includes dummy steps. To look at steps, use `jaxreplay.episodes`.
 
         Example:
             >>> items, mask = jaxreplay.item_buffer(0, 3).add(jnp.array([7, 8])).contents()
@@ -375,8 +380,9 @@ class Buffer:
     def stats(self) -> dict[str, Array]:
         """Scalars to log. It takes a pass over the buffer.
 
-        They are `size`, `added`, `rejected_priorities`, `mean_priority`, `max_priority` and
-        `effective_size`: 1 over the sum of the squared probabilities.
+        They are `size`, `added`, `rejected_priorities`, `mean_priority`, `max_priority`,
+        `default_priority`, which a new example would get, and `effective_size`: 1 over the sum of
+        the squared probabilities.
         """
         self._require("stats")
         counts = {name: getattr(self, name) for name in ("size", "added", "rejected_priorities")}
@@ -518,18 +524,16 @@ class Buffer:
             [9]
         """
         sums = arguments.choice(combine, "combine", ("last", "sum")) == "sum"
-        return self._update_data(self._index(index), values, mask, "values", sums)
-
-    def update_steps(self, index: Index, steps: PyTree, *, mask: Any = None) -> Self:
-        """`update_data`, for a sequence buffer.
-
-        Example:
-            >>> buffer = jaxreplay.sequence_buffer(0, 8, num_envs=1, length=2)
-            >>> buffer = buffer.add(jnp.array([[1], [2]]))
-            >>> buffer.update_steps(buffer.top(1).index, jnp.array([[5, 6]])).top(1).data.tolist()
-            [[5, 6]]
-        """
-        return self._update_data(self._index(index, "update_steps"), steps, mask, "steps", False)
+        index = self._index(index)
+        for signature in self._require("update_data"):  # Every pool must be able to take them.
+            checked = signature.values(values, mask, np.shape(index.slot), "values")
+        for path, x in checked[0].items():
+            if sums and (is_key(x.dtype) or x.dtype == np.bool_):
+                raise TypeError(
+                    f"combine='sum' needs numbers, but {label('values', path)} is {x.dtype}."
+                )
+        axes, op = len(signature.value_axes(np.shape(index.slot))), Core.update_data
+        return self._apply(Change(WithStatic(op, (sums,)), checked, index, data_axes=axes))
 
     def __repr__(self) -> str:
         return f"{describe(self._router)[:-1]}{state_of(self._router, lambda: self.size)})"
@@ -538,17 +542,6 @@ class Buffer:
 
         def __getattr__(self, name: str) -> NoReturn:
             raise no_attribute(self, name, _OUR_NAMES)
-
-    def _update_data(self, index: Index, values: PyTree, mask: Any, name: str, sums: bool) -> Self:
-        for signature in self._require("update_data"):  # every pool must be able to take them
-            checked = signature.values(values, mask, np.shape(index.slot), name)
-        for path, x in checked[0].items():
-            if sums and (is_key(x.dtype) or x.dtype == np.bool_):
-                raise TypeError(
-                    f"combine='sum' needs numbers, but {label(name, path)} is {x.dtype}."
-                )
-        axes, op = len(signature.value_axes(np.shape(index.slot))), Core.update_data
-        return self._apply(Change(WithStatic(op, (sums,)), checked, index, data_axes=axes))
 
     def _check_add(
         self,

@@ -12,7 +12,7 @@ from jaxreplay._src.inputs.signature import Signature
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.sampling.base import Selector
 from jaxreplay._src.sampling.prioritized import Offered
-from jaxreplay._src.slots import Changes
+from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.storage.layout import Placement, ReadOptions
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.noise import Noise
@@ -31,13 +31,13 @@ from jaxreplay._src.xla.arrays import (
 ASTRAY = -(2**31)  # in place of a slot that belongs to another shard
 
 
-class Draw(struct.PyTreeNode):
+class Drawn(struct.PyTreeNode):
     """A batch before its data is read and its weights are known."""
 
     index: Index
     valid: Array
     probability: Array
-    ratio: Array  # the probability over that of a uniform draw; a scalar if it is the same for all
+    bias: Array  # what the weights correct, as `Selector` defines it; maybe a scalar for all rows
 
 
 def _unflattened(tree: PyTree, shape: tuple[int, ...]) -> PyTree:
@@ -264,44 +264,71 @@ class Core(struct.PyTreeNode):
         slots = self._open_slots(index).ravel()
         valid = slots != NOWHERE
         ratio = self.selector.ratio(slots, self.layout.population)
-        flat = self.batch(self._draw(self._name(slots, valid), valid, ratio), ReadOptions())
+        flat = self.batch(self._drawn(slots, valid, ratio, jnp.ones_like(ratio)), ReadOptions())
         return _unflattened(flat, index.slot.shape)
 
-    def batch(self, draw: Draw, options: ReadOptions) -> Batch:
+    def batch(self, draw: Drawn, options: ReadOptions) -> Batch:
         """The examples of a flat draw, with weight 1."""
         valid = draw.valid
         data, in_episode = self.layout.read(
             self.table, jnp.maximum(draw.index.slot, 0), valid, options
         )
         weight = valid.astype(jnp.float32)
-        return Batch(data, draw.index, draw.probability, weight, valid, in_episode)
+        given = jax.tree.map(lambda x: jnp.broadcast_to(x, valid.shape), options)
+        return Batch(data, draw.index, draw.probability, weight, valid, in_episode, *given)
 
     # Sampling
 
     def supply(self, batch_size: int) -> Array:
         return self.selector.supply(self.layout.population, batch_size)
 
-    def draw(self, key: Array, batch_size: int, used: Array | None = None) -> Draw:
+    def draw(self, key: Array, batch_size: int, used: Array | None = None) -> Drawn:
         """Fill the first `used` places of a batch, or as many as can be."""
-        slots, ratio = self.selector.draw(Noise.of(key, batch_size), self.layout.population, used)
+        population = self.layout.population
+        slots, ratio = self.selector.draw(Noise.of(key, batch_size), population, used)
+        bias = jnp.ones((), jnp.float32)
+        if self._is_biased:
+            bias = ratio / self.selector.baseline(slots, population, self.axis_name)
+            bias *= self._filled_beside_other_shards(batch_size)
         if used is None:
-            used, ratio = self.supply(batch_size), ratio * self._filled(batch_size)
-        valid = iota(batch_size) < used
-        return self._draw(self._name(slots, valid), valid, ratio)
+            used, ratio = self.supply(batch_size), ratio * self._filled(population, batch_size)
+        return self._drawn(slots, iota(batch_size) < used, ratio, bias)
 
-    def least_ratio(self, batch_size: int) -> Array:
-        """The least ratio that `draw` can give; infinite if it can give nothing."""
-        least = self.selector.least_ratio(self.layout.population) * self._filled(batch_size)
+    def least_bias(self, batch_size: int) -> Array:
+        """The least bias that `draw` can give; infinite if it can give nothing."""
+        least = jnp.ones((), jnp.float32)
+        if self._is_biased:
+            least = self.selector.least_bias(self.layout.population, self.axis_name)
+            least *= self._filled_beside_other_shards(batch_size)
         return jnp.where(self.supply(1) > 0, least, jnp.inf)
 
-    def _filled(self, batch_size: int) -> Array:
+    @property
+    def _is_biased(self) -> bool:
+        return self.selector.prioritized is not None or self.axis_name is not None
+
+    def _filled(self, population: Population, batch_size: int) -> Array:
         """The valid share of a batch. Probabilities count its invalid places too."""
-        supply = self.supply(batch_size)
+        supply = self.selector.supply(population, batch_size)
         return jnp.where(supply == batch_size, 1, supply.astype(jnp.float32) / batch_size)
 
-    def _draw(self, index: Index, valid: Array, ratio: Array) -> Draw:
+    def _filled_beside_other_shards(self, batch_size: int) -> Array | int:
+        """Without replacement, a small shard fills less of its rows than one whole buffer would."""
+        if self.axis_name is None:
+            return 1
+        own, shards = self.layout.population, lax.psum(1, self.axis_name)
+        total = lax.psum(jnp.minimum(own.size, batch_size * shards), self.axis_name)
+        whole = self._filled(own._replace(size=total), batch_size * shards)
+        return self._filled(own, batch_size) / jnp.where(whole > 0, whole, 1)
+
+    def _drawn(self, slots: Array, valid: Array, ratio: Array, bias: Array) -> Drawn:
         probability = ratio / jnp.maximum(self.size, 1).astype(jnp.float32)
-        return Draw(index, valid, jnp.where(valid, probability, 0), ratio)
+        return Drawn(self._name(slots, valid), valid, jnp.where(valid, probability, 0), bias)
+
+    @property
+    def default_priority(self) -> Array:
+        """What an example that is added without a priority gets."""
+        _, offered = self.admit(None, jnp.ones(1, bool))
+        return jnp.ones((), jnp.float32) if offered is None else offered.default
 
     # Checkpoints. The table's rows go separately, since they may be too large to copy.
 

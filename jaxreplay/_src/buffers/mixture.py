@@ -61,7 +61,7 @@ class Mixture(Buffer):
                 f"pool {name!r} is a {self.pools[name]}, and cannot be replaced by {buffer}."
             )
         if _known_gamma(core) != _known_gamma(cores[i]):
-            _warn_if_gammas_differ(dict(zip(self.names, cores, strict=True)) | {name: core})
+            _check_gammas(dict(zip(self.names, cores, strict=True)) | {name: core})
         cores[i] = core
         return self._with(self._router.replace(cores=tuple(cores)))
 
@@ -80,7 +80,7 @@ def mixture(pools: Mapping[str, Buffer], shares: Mapping[str, Any]) -> Mixture:
 
     Args:
         pools: Buffers by name. They may differ in capacity, storage and sampler, but must yield
-            examples of the same structure, shapes and dtypes. Different gammas draw a warning.
+            examples of the same structure, shapes and dtypes, under the same gamma.
         shares: A number for each name, relative to their sum. May be 0, and may be traced.
 
     Example:
@@ -102,7 +102,7 @@ def mixture(pools: Mapping[str, Buffer], shares: Mapping[str, Any]) -> Mixture:
         pool._require("mixture")
         singles[name] = core
     _check_alike(singles)
-    _warn_if_gammas_differ(singles)
+    _check_gammas(singles)
     stacked = _stack_shares(shares, tuple(pools))
 
     seen: set[int] = set()
@@ -143,13 +143,14 @@ def _known_gamma(pool: Core) -> float | None:
     return float(np.asarray(gamma).flat[0]) if known else None
 
 
-def _warn_if_gammas_differ(pools: dict[str, Core]) -> None:
+def _check_gammas(pools: dict[str, Core]) -> None:
     gammas = {name: x for name, pool in pools.items() if (x := _known_gamma(pool)) is not None}
     if len(set(gammas.values())) > 1:
         listed = ", ".join(f"{gamma:.7g} in {name!r}" for name, gamma in gammas.items())
-        arguments.warn(
-            f"the pools differ in gamma ({listed}), so a batch will mix their discounts. Give each "
-            f"constructor, and from_dataset, the same gamma, or pass one to sample."
+        raise ValueError(
+            f"the pools differ in gamma ({listed}), so a batch would mix their discounts. Give "
+            f"each constructor, and from_dataset, the same gamma; jaxreplay.transfer changes that "
+            f"of a filled buffer. To learn under several gammas, pass each to sample."
         )
 
 

@@ -11,7 +11,7 @@ from jax import Array
 from jaxreplay._src.buffers import reads
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.routing import Router
-from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
+from jaxreplay._src.buffers.weights import Normalize, reference_bias, weigh
 from jaxreplay._src.records import Batch, Index
 from jaxreplay._src.storage.layout import ReadOptions
 from jaxreplay._src.structures.shares import allot, expected_rows, interleaving
@@ -74,9 +74,9 @@ class Pools(Router):
             batch = select(pool == i, other, batch)
         share = take(used, pool).astype(jnp.float32) / n
         batch = batch.replace(index=index, probability=drawn.probability * share)
-        reference = reference_ratio(drawn, normalize, lambda: self._least_ratio(n))
-        return reads.sealed(weigh(batch, drawn.ratio, beta, reference))
+        reference = reference_bias(drawn, normalize, lambda: self._least_bias(n))
+        return reads.sealed(weigh(batch, drawn.bias, beta, reference))
 
-    def _least_ratio(self, n: int) -> Array:
-        least = jnp.stack([core.least_ratio(1) for core in self.cores])
+    def _least_bias(self, n: int) -> Array:
+        least = jnp.stack([core.least_bias(1) for core in self.cores])
         return jnp.where(expected_rows(self.shares, self._supply(n), n) > 0, least, jnp.inf).min()

@@ -13,7 +13,7 @@ from jax import Array
 
 from jaxreplay._src.buffers import reads
 from jaxreplay._src.buffers.core import Core
-from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
+from jaxreplay._src.buffers.weights import Normalize, reference_bias, weigh
 from jaxreplay._src.inputs.arguments import warn
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.storage.layout import ReadOptions
@@ -216,8 +216,8 @@ class Router(struct.PyTreeNode):
     ) -> Batch:
         (core,) = self.cores
         drawn = core.draw(key, n)
-        reference = reference_ratio(drawn, normalize, lambda: core.least_ratio(n))
-        return reads.sealed(weigh(core.batch(drawn, options), drawn.ratio, beta, reference))
+        reference = reference_bias(drawn, normalize, lambda: core.least_bias(n))
+        return reads.sealed(weigh(core.batch(drawn, options), drawn.bias, beta, reference))
 
     def shuffle(self, key: Array, batch_size: int) -> Index:
         return shuffled(self.survey(Core.everything), key, batch_size)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import ASTRAY, Core
 from jaxreplay._src.buffers.routing import Op, Router, shuffled
-from jaxreplay._src.buffers.weights import Normalize, reference_ratio, weigh
+from jaxreplay._src.buffers.weights import Normalize, reference_bias, weigh
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.storage.layout import ReadOptions
@@ -105,13 +105,10 @@ class Shards(Router):
 
         def draw(core: Core, key: Array, options: ReadOptions, beta: Array) -> Batch:
             drawn = core.draw(self._own_key(key), n)
-            # Each shard fills the same share of the batch, whatever its share of the examples.
-            size = core.size.astype(jnp.float32)
-            scale = lax.psum(size, self.axis_name) / (self.shards * jnp.maximum(size, 1))
-            reference = reference_ratio(drawn, normalize, lambda: core.least_ratio(n))
+            reference = reference_bias(drawn, normalize, lambda: core.least_bias(n))
             if normalize is not None:
-                reference = lax.pmin(reference * scale, self.axis_name)
-            batch = weigh(core.batch(drawn, options), drawn.ratio * scale, beta, reference)
+                reference = lax.pmin(reference, self.axis_name)
+            batch = weigh(core.batch(drawn, options), drawn.bias, beta, reference)
             return self.to_whole(0, core, batch)
 
         return self.run(draw, self.cores[0], key, options, beta, axis=None, joined=True)

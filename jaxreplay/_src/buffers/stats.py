@@ -17,6 +17,7 @@ def _summary(core: Core) -> dict[str, Array]:
         "squares": ((core.selector.all_ratios(population) / size) ** 2).sum(),
         "mean": (priorities / size).sum(),
         "max": priorities.max(),
+        "default": core.default_priority,
     }
     return jax.tree.map(lambda x: x[None], figures)
 
@@ -36,4 +37,5 @@ def _joined(router: Router, each: dict[str, Array]) -> dict[str, Array]:
         "effective_size": share.sum() ** 2 / jnp.where(squares > 0, squares, 1),
         "mean_priority": (each["size"] / jnp.maximum(each["size"].sum(), 1) * each["mean"]).sum(),
         "max_priority": each["max"].max(),
+        "default_priority": each["default"].max(),
     }

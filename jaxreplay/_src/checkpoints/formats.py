@@ -17,6 +17,7 @@ _DEFAULTS = {
     "evict": "oldest",
     "by": None,
     "priority_from": "max",
+    "autoreset": None,
 }
 
 

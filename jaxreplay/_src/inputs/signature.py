@@ -220,6 +220,7 @@ class SequenceSignature(LaneSignature):
     within_episode: bool
     align: Align = "time"
     priority_from: PriorityFrom = "max"
+    autoreset: Autoreset | None = None  # "next_step" if dummy steps are dropped
 
     STORAGE = "sequences"
 
@@ -249,7 +250,6 @@ class SequenceSignature(LaneSignature):
 _NEEDS: dict[str, tuple[type[Signature], str]] = {
     "peek": (ItemSignature, "peek and pop need an item_buffer."),
     "end_episodes": (LaneSignature, "end_episodes needs a transition_buffer or a sequence_buffer."),
-    "update_steps": (SequenceSignature, "update_steps needs a sequence_buffer. Use update_data."),
     "envs": (LaneSignature, "envs is for a transition_buffer or a sequence_buffer. Leave it out."),
     "shift": (SequenceSignature, "shift needs a sequence_buffer. For transitions, use ahead."),
     "episode_starts": (SequenceSignature, "episode_starts needs a sequence_buffer."),

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 
-from jaxreplay._src.inputs.arguments import warn
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.noise import Noise
 from jaxreplay._src.xla.arrays import iota
@@ -21,8 +20,12 @@ class Selector(struct.PyTreeNode):
     """A sampler's state. It is told which slots open and close, and draws among the open ones.
 
     A slot's *ratio* is its probability times the number of open slots, so it is 1 under uniform
-    draws. Arguments named `slots` are int32[n], and each is open or NOWHERE. Results for NOWHERE,
-    and draws when there is nothing to draw, may be anything.
+    draws. Its *baseline* is the ratio that it would have if each sampler drew uniformly among the
+    examples that it can draw, in any shard. Its *bias*, which weights correct, is the ratio over
+    the baseline.
+
+    Arguments named `slots` are int32[n], and each is open or NOWHERE. Results for NOWHERE, and
+    draws when there is nothing to draw, may be anything. `axis_name` names the shards, if any.
     """
 
     # What every selector defines
@@ -60,9 +63,26 @@ class Selector(struct.PyTreeNode):
         """The logical content, by slot, from which `restore` can rebuild the rest."""
         return {}
 
+    def support(self, population: Population) -> Array:
+        """int32[]: how many of the open slots have a positive probability."""
+        return population.size
+
+    def can_draw(self, slots: Array, population: Population) -> Array | bool:
+        """Which of `slots` have a positive probability."""
+        return True
+
     def supply(self, population: Population, batch_size: int) -> Array:
         """int32[]: how many rows of a batch `draw` can fill."""
-        return (population.size > 0).astype(jnp.int32) * batch_size
+        return (self.support(population) > 0).astype(jnp.int32) * batch_size
+
+    def baseline(self, slots: Array, population: Population, axis_name: str | None) -> Array:
+        """The baselines of `slots` that can be drawn, or a scalar for all."""
+        support = self.support(population)
+        if axis_name is None and support is population.size:  # This spares a kernel.
+            return jnp.ones((), jnp.float32)
+        return population.size.astype(jnp.float32) / jnp.maximum(
+            mean_of_shards(support, axis_name), 2.0**-20
+        )
 
     def all_ratios(self, population: Population) -> Array:
         """float32[slots]: the open slots' ratios, padded with zeros. Their order is free."""
@@ -71,8 +91,11 @@ class Selector(struct.PyTreeNode):
 
     def least_ratio(self, population: Population) -> Array:
         """The least ratio that a draw can have."""
-        ratios = self.all_ratios(population)
-        return jnp.where(ratios > 0, ratios, jnp.inf).min()
+        raise NotImplementedError
+
+    def least_bias(self, population: Population, axis_name: str | None) -> Array:
+        """The least bias that a draw can have."""
+        return self.least_ratio(population) / self.baseline(iota(1), population, axis_name)
 
     @property
     def options(self) -> Mapping[str, Callable[[Any], Any]]:
@@ -94,6 +117,11 @@ class Selector(struct.PyTreeNode):
 
     def with_prioritized(self, part: "Prioritized") -> "Selector":
         return part
+
+
+def mean_of_shards(count: Array, axis_name: str | None) -> Array:
+    count = count.astype(jnp.float32)
+    return count if axis_name is None else lax.pmean(count, axis_name)
 
 
 class Sampler:
@@ -131,16 +159,13 @@ def sampler_from_settings(settings: dict[str, Any]) -> Sampler:
 
 
 def check_sampler(sampler: Any) -> None:
-    ours = tuple(_ours().values())
     if not isinstance(sampler, Sampler):
         raise TypeError(
             f"sampler must be jaxreplay.Uniform(), Proportional(), RankBased() or another of our "
             f"samplers, with the parentheses, got {sampler!r}."
         )
-    if type(sampler) in ours:
-        return
-    unsupported = f"subclasses of samplers are not supported, and {type(sampler).__name__} is one."
-    repair = "Write your rule as a jaxreplay.Custom."
-    if not isinstance(sampler, ours):
-        raise NotImplementedError(f"{unsupported} {repair}")
-    warn(f"{unsupported} Its own methods may be ignored, and `load` gives its parent. {repair}")
+    if type(sampler) not in _ours().values():
+        raise TypeError(
+            f"subclasses of samplers are not supported, and {type(sampler).__name__} is one. Write "
+            f"your rule as a jaxreplay.Custom, or a function that returns one of our samplers."
+        )

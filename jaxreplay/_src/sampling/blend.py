@@ -9,7 +9,13 @@ from flax import struct
 from jax import Array
 
 from jaxreplay._src.inputs import arguments
-from jaxreplay._src.sampling.base import Sampler, Selector, check_sampler, sampler_from_settings
+from jaxreplay._src.sampling.base import (
+    Sampler,
+    Selector,
+    check_sampler,
+    mean_of_shards,
+    sampler_from_settings,
+)
 from jaxreplay._src.sampling.prioritized import Offered, Prioritized
 from jaxreplay._src.sampling.recent import Recent
 from jaxreplay._src.sampling.uniform import Uniform
@@ -24,8 +30,7 @@ class Blend(Sampler):
     """Several samplers over one storage, each of which fills a share of every batch.
 
     An example's probability is the sum of its probabilities under the members, by their shares,
-    whichever of them drew it. **The weights correct towards uniform.** To keep a tilt, such as one
-    towards recent examples, pass `beta=0` to `sample`.
+    whichever of them drew it. The weights correct for priorities, and leave each member its share.
 
     Attributes:
         members: Pairs of a share and a sampler. Shares are relative, and may be traced. If a member
@@ -114,6 +119,26 @@ class BlendSelector(Selector):
         shares = expected_rows(self.shares, self._supplies(population, 1), 1)
         ratios = (shares[i] * x.ratio(slots, population) for i, x in enumerate(self.members))
         return functools.reduce(jnp.add, ratios)
+
+    def baseline(self, slots: Array, population: Population, axis_name: str | None) -> Array:
+        supports = mean_of_shards(
+            jnp.stack([x.support(population) for x in self.members]), axis_name
+        )
+        shares = expected_rows(self.shares, (supports > 0).astype(jnp.int32), 1)
+        baselines = (
+            jnp.where(
+                x.can_draw(slots, population),
+                shares[i] * x.baseline(slots, population, axis_name),
+                0,
+            )
+            for i, x in enumerate(self.members)
+        )
+        return functools.reduce(jnp.add, baselines)
+
+    def least_bias(self, population: Population, axis_name: str | None) -> Array:
+        ratios = self.all_ratios(population)
+        baselines = self.baseline(iota(population.num_slots), population, axis_name)
+        return jnp.where(ratios > 0, ratios / baselines, jnp.inf).min()
 
     def top(self, k: int, population: Population) -> Array:
         return (self.prioritized or self.members[0]).top(k, population)

@@ -28,6 +28,7 @@ class Custom(Sampler):
     Each example has a state, which is any pytree of arrays of fixed shapes. **An example of mass 0
     is never drawn.** Other masses are kept between 1e-14 and 1e14. A negative or non-finite mass
     counts in `rejected_priorities`, and leaves the old state and mass, or 0 for a new example.
+    The weights correct towards uniform draws among the examples of positive mass.
 
     Attributes:
         init: `(priority) -> state`, for an example that becomes drawable. The priority keeps its
@@ -68,7 +69,8 @@ class Custom(Sampler):
         )
         masses = Tree.of(jnp.zeros(population.num_slots, jnp.float32), lax.add)
         shared, rule = Prioritized._initial(delayed_rows), self.replace(params=None)  # type: ignore[attr-defined]
-        return CustomSelector(*shared, states, masses, params, rule, spec, params_spec)
+        positive = jnp.zeros((), jnp.int32)
+        return CustomSelector(*shared, states, masses, positive, params, rule, spec, params_spec)
 
     def _state_spec(self, params: PyTree) -> Spec:
         """Trace the three functions once, so that a fault in them shows before anything is held."""
@@ -102,6 +104,7 @@ def _checked_params(spec: Spec, params: PyTree) -> PyTree:
 class CustomSelector(ByMass):
     by_slot: PyTree  # [slots, ...]: the examples' states
     masses: Tree
+    num_positive: Array  # int32[]: how many masses are positive
     params: PyTree
     rule: Custom = struct.field(pytree_node=False)  # without its params
     spec: Spec = struct.field(pytree_node=False)  # of one state
@@ -127,8 +130,11 @@ class CustomSelector(ByMass):
     def priorities(self, slots: Array) -> Array:
         return take(self.masses.leaves, slots)
 
-    def supply(self, population: Population, batch_size: int) -> Array:
-        return (self.masses.root > 0).astype(jnp.int32) * batch_size
+    def support(self, population: Population) -> Array:
+        return self.num_positive
+
+    def can_draw(self, slots: Array, population: Population) -> Array:
+        return self.priorities(slots) > 0
 
     def _mass_of(self, states: PyTree) -> tuple[Array, Array]:
         """The masses, and which are sound. The others are 0."""
@@ -152,25 +158,41 @@ class CustomSelector(ByMass):
         return self._mass_of(self._first_states(priorities, states))[0]
 
     def assign(self, slots: Array, priorities: Array, states: PyTree) -> Self:
-        return self._open([], slots, self._first_states(priorities, states))
-
-    def _open(self, closing: list[tuple[Array, Any]], slots: Array, states: PyTree) -> Self:
-        new, mass, _ = self._judged(states, slots != NOWHERE)
-        masses = self.masses.set([*closing, (slots, mass)])
-        return new.replace(by_slot=put_each(self.by_slot, slots, states), masses=masses)
+        return self._open(
+            Changes(slots, slots, reused=True), self._first_states(priorities, states)
+        )
 
     def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
-        closing = [] if changes.closed is None or changes.reused else [(changes.closed, 0)]
         if changes.opened is None or priorities is None:
-            return self.replace(masses=self.masses.set(closing))
-        return self._open(closing, changes.opened, self._first_states(priorities, None))
+            return self._set_masses(changes, [])
+        return self._open(changes, self._first_states(priorities, None))
+
+    def _open(self, changes: Changes, states: PyTree) -> Self:
+        slots = changes.opened
+        assert slots is not None
+        new, mass, _ = self._judged(states, slots != NOWHERE)
+        new = new.replace(
+            by_slot=put_each(self.by_slot, slots, states),
+            num_positive=self.num_positive + count((slots != NOWHERE) & (mass > 0)),
+        )
+        return new._set_masses(changes, [(slots, mass)])
+
+    def _set_masses(self, changes: Changes, writes: list[tuple[Array, Any]]) -> Self:
+        """Take away the masses of the closed slots, and then make the `writes`."""
+        if changes.closed is None:
+            return self.replace(masses=self.masses.set(writes))
+        closing = [] if changes.reused else [(changes.closed, 0)]
+        masses, old = self.masses.exchange(changes.closed, [*closing, *writes])
+        return self.replace(masses=masses, num_positive=self.num_positive - count(old > 0))
 
     def _update(self, slots: Array, priorities: Array) -> Self:
         def revised(slots: Array, old: Array, largest: Array, uses: Array) -> tuple[Array, Self]:
             states = jax.vmap(self.rule.update)(self.states(slots), decode(largest), uses)
             new, mass, is_sound = self._judged(states, slots != NOWHERE)
             by_slot = put_each(self.by_slot, only(is_sound, slots), states)
-            return jnp.where(is_sound, mass, old), new.replace(by_slot=by_slot)
+            mass, named = jnp.where(is_sound, mass, old), slots != NOWHERE
+            num_positive = self.num_positive + count(named & (mass > 0)) - count(named & (old > 0))
+            return mass, new.replace(by_slot=by_slot, num_positive=num_positive)
 
         masses, new = self.masses.revise(slots, encode(priorities), revised)
         return new.replace(masses=masses)
@@ -186,10 +208,16 @@ class CustomSelector(ByMass):
         is_open = population.is_open(iota(population.num_slots))
         new, mass, is_sound = self.replace(params=options["params"])._judged(self.by_slot, is_open)
         mass = jnp.where(is_open & is_sound, mass, self.masses.leaves[: is_open.size])
-        return new.replace(masses=Tree.of(mass, lax.add))
+        return new._with_masses(mass)
+
+    def _with_masses(self, masses: Array) -> Self:
+        return self.replace(masses=Tree.of(masses, lax.add), num_positive=count(masses > 0))
 
     def clear(self, where: Array) -> Self:
-        return super().clear(where).replace(masses=self.masses.clear(where))
+        num_positive = jnp.where(where, 0, self.num_positive)
+        return (
+            super().clear(where).replace(masses=self.masses.clear(where), num_positive=num_positive)
+        )
 
     def export(self, population: Population) -> dict[str, Array]:
         states = zero_unless(population.is_open(iota(population.num_slots)), self.by_slot)
@@ -210,9 +238,9 @@ class CustomSelector(ByMass):
         return (
             super()
             .restore(state, population)
+            ._with_masses(state["priority"])
             .replace(
                 by_slot=tree("state", self.spec, (population.num_slots,)),
-                masses=Tree.of(state["priority"], lax.add),
                 params=self.params_spec and tree("params", self.params_spec, ()),
             )
         )

@@ -59,20 +59,25 @@ class RecentSelector(UniformSelector):
         """int32[lanes]: how many of each lane's examples take part."""
         return jnp.minimum(population.counts, self.count)
 
+    def support(self, population: Population) -> Array:
+        return self._counts(population).sum(dtype=jnp.int32)
+
     def least_ratio(self, population: Population) -> Array:
-        taking_part = jnp.maximum(self._counts(population).sum(dtype=jnp.int32), 1)
+        taking_part = jnp.maximum(self.support(population), 1)
         return population.size.astype(jnp.float32) / taking_part.astype(jnp.float32)
 
     def draw(self, noise: Noise, population: Population, used: Array | None) -> tuple[Array, Array]:
         counts = self._counts(population)
-        lane, n = run_holding(counts, noise.below(0, counts.sum(dtype=jnp.int32)))
+        lane, n = run_holding(counts, noise.below(0, self.support(population)))
         return self._among_newest(counts, lane, n, population), self.least_ratio(population)
 
-    def ratio(self, slots: Array, population: Population) -> Array:
+    def can_draw(self, slots: Array, population: Population) -> Array:
         lane = lax.div(slots, jnp.int32(population.num_slots // population.counts.size))
         oldest = self._among_newest(self._counts(population), lane, 0 * lane, population)
-        is_recent = population.age(slots) <= population.age(oldest)
-        return jnp.where(is_recent, self.least_ratio(population), 0)
+        return population.age(slots) <= population.age(oldest)
+
+    def ratio(self, slots: Array, population: Population) -> Array:
+        return jnp.where(self.can_draw(slots, population), self.least_ratio(population), 0)
 
     def export(self, population: Population) -> dict[str, Array]:
         return {"count": self.count}

@@ -40,7 +40,7 @@ class NewRows(NamedTuple):
 class View(struct.PyTreeNode):
     """Turns steps into rows, and rows into examples. `at` is a position in the lane `env`."""
 
-    resetting: Array | None  # bool[env], for transitions: the next step only resets the environment
+    resetting: Array | None  # bool[env]: whether the next step is a dummy
 
     @property
     def reach(self) -> Reach:
@@ -52,6 +52,16 @@ class View(struct.PyTreeNode):
     def ending(self, where: Array, kept: Kept, final_obs: PyTree) -> tuple[Self, NewRows | None]:
         """The rows that end the running episodes, if any are needed."""
         return self, None
+
+    def dummies(self, done: Array, kept: Kept) -> tuple[Self, Array]:
+        """Under "next_step", which of `[time, env]` steps are dummies, given their flags.
+
+        The step after an episode's end is a dummy, and its flags are ignored. So among consecutive
+        flagged steps, real and dummy ones alternate.
+        """
+        assert self.resetting is not None
+        before, last = kept.run_lengths(~done, self.resetting.astype(jnp.int32))
+        return self.replace(resetting=last % 2 == 1), before % 2 == 1
 
     def ends(self, kind: Array) -> Array:
         """Which kinds of row are the last of an episode. Asked only if rows have kinds."""

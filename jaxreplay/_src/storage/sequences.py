@@ -8,13 +8,14 @@ from flax import struct
 from jax import Array
 
 from jaxreplay._src.inputs.signature import SequenceSignature
+from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage.episodes import Episodes
 from jaxreplay._src.storage.lanes import Lanes, NewRows, View
 from jaxreplay._src.storage.layout import Reach, ReadOptions
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.ring import Kept
-from jaxreplay._src.xla.arrays import iota, only
+from jaxreplay._src.xla.arrays import interleaved, iota, only
 
 
 class Windows(View):
@@ -24,7 +25,8 @@ class Windows(View):
 
     @classmethod
     def empty(cls, signature: SequenceSignature) -> tuple[Table, Lanes]:
-        rows, envs, view = signature.capacity, signature.num_envs, cls(None, signature)
+        rows, envs = signature.capacity, signature.num_envs
+        view = cls(jnp.zeros(envs, bool) if signature.autoreset else None, signature)
         episodes = Episodes.empty(
             rows,
             envs,
@@ -43,11 +45,37 @@ class Windows(View):
             return reach._replace(cut=True, gaps=True)
         return reach._replace(stride=own.period, gaps=own.within_episode)
 
-    def rows(self, steps: PyTree, kept: Kept) -> tuple[Self, NewRows]:
-        leaves, ends = jax.tree.leaves(steps), jnp.zeros_like(kept.flags)
+    def _ends(self, steps: PyTree, shape: Shape) -> Array:
+        leaves, ends = jax.tree.leaves(steps), jnp.zeros(shape, bool)
         for i in self.signature.end_leaves or ():
             ends |= leaves[i].astype(bool)
-        return self, NewRows(steps, kept, ends)
+        return ends
+
+    def rows(self, steps: PyTree, kept: Kept) -> tuple[Self, NewRows]:
+        new, ends = self, self._ends(steps, kept.flags.shape)
+        if self.resetting is not None:
+            new, is_dummy = self.dummies(ends, kept)
+            kept = Kept.of(kept.flags & ~is_dummy, ends.shape)
+        return new, NewRows(steps, kept, ends)
+
+    def ending(self, where: Array, kept: Kept, final_obs: PyTree) -> tuple[Self, None]:
+        return self if self.resetting is None else self.replace(
+            resetting=self.resetting & ~where
+        ), None
+
+    def as_added(self, lanes: Lanes, data: PyTree, held: Array) -> tuple[PyTree, Array]:
+        if self.resetting is None:
+            return data, held
+        # Each step is followed by a dummy of zeros, which the mask keeps only after an end.
+        awaited = (iota(len(held))[:, None] == lanes.ring.held[None] - 1) & self.resetting[None]
+        dummies = jax.tree.map(jnp.zeros_like, data), held & self._ends(data, held.shape) & ~awaited
+        return jax.tree.map(interleaved, (data, held), dummies)
+
+    def export(self) -> dict[str, Array]:
+        return {} if self.resetting is None else {"resetting": self.resetting}
+
+    def restore(self, state: dict[str, Array]) -> Self:
+        return self if self.resetting is None else self.replace(resetting=state["resetting"])
 
     def usable(self, lanes: Lanes, env: Array, at: Array) -> Array | bool:
         usable: Array | bool = True

@@ -36,7 +36,8 @@ def as_added(
     elif example.final_obs is None:
         steps = steps.replace(truncated=lone)
     else:
-        following = zero_unless(_next(held), jax.tree.map(_next, steps.obs))
+        goes_on = _next(held) & ~lanes.view.ends(lanes.kind(env, at))
+        following = zero_unless(goes_on, jax.tree.map(_next, steps.obs))
         steps, held = steps.replace(final_obs=following), held & ~lone
     if example.truncated is None:
         steps = steps.replace(truncated=None)
@@ -59,7 +60,9 @@ def _with_dummies(steps: Step, held: Array, lone: Array) -> tuple[Step, Array]:
     real &= to >= 0
     to, own = to * envs + iota(envs)[None], iota(held.size).reshape(held.shape)
     source = put(jnp.full(held.size, -1, jnp.int32), only(real, to), own)
-    source = put(source, only(real & dummy, to + envs), own + envs).reshape(held.shape)
+    source = put(
+        source, only(real & dummy, to + envs), jnp.where(_next(lone), own + envs, own)
+    ).reshape(held.shape)
     return jax.tree.map(
         lambda x: take(x.reshape(held.size, *x.shape[2:]), source), steps
     ), source >= 0

@@ -74,11 +74,8 @@ class Transitions(View):
         done = steps.terminated if steps.truncated is None else steps.terminated | steps.truncated
         has_final = done if self.signature.keep_final_obs else done & ~steps.terminated
         if self.signature.autoreset == "next_step":
-            # The step after an episode's end is a dummy, and its flags are ignored. So among
-            # consecutive flagged steps, real and dummy ones alternate.
-            before, last = kept.run_lengths(~done, self.resetting.astype(jnp.int32))
-            kind = _kinds(steps.terminated, obs_only=before % 2 == 1)
-            new = self.replace(resetting=last % 2 == 1)
+            new, is_dummy = self.dummies(done, kept)
+            kind = _kinds(steps.terminated, obs_only=is_dummy)
         elif steps.final_obs is None:
             kind = _kinds(steps.terminated, obs_only=has_final)
         else:

@@ -104,6 +104,11 @@ class Tree(struct.PyTreeNode):
         """Make the writes in order. Each gives distinct slots, or NOWHERE, and their new leaves."""
         return self._set([(_after_last_write(slots, self), x) for slots, x in writes])
 
+    def exchange(self, slots: Array, writes: list[tuple[Array, Any]]) -> tuple[Self, Array]:
+        """`set`, and the leaves that `slots` had before it, which are 0 for NOWHERE."""
+        old = computed_once(jnp.where(slots != NOWHERE, take(self.leaves, slots), 0))
+        return self.set([(after(written, old), x) for written, x in writes]), old
+
     def revise(
         self, slots: Array, codes: Array, rule: Callable[..., tuple[Array, T]]
     ) -> tuple[Self, T]:
@@ -113,8 +118,8 @@ class Tree(struct.PyTreeNode):
         its largest code and how often it came. It returns the new leaves, and any other result.
         """
         old, place = computed_once(take(self.leaves, slots)), iota(slots.size)
-        # Each row signs its leaf, and the signature that stays stands for all the rows of that
-        # slot. Unlike sorting, that takes linear time. A signature's bits are a normal float's.
+        # This removes duplicate slots in linear time, unlike a sort: it scatters the row numbers
+        # into the leaves, and reads back the winner. Adding `_ONE` makes each a normal float.
         slots = after(_after_last_write(slots, self), old)
         signed = put(self.leaves, slots, lax.bitcast_convert_type(place + _ONE, jnp.float32))
         leader = lax.bitcast_convert_type(computed_once(take(signed, slots)), jnp.int32) - _ONE

@@ -5,12 +5,13 @@ A `pool` is a position, which is 0 in a memory that holds no mixture.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.rows import Change
 from jaxreplay._src.memory.memory import ReplayMemory
 from jaxreplay._src.memory.shield import uninterrupted as uninterrupted
+from jaxreplay._src.records import PyTree
 
 T = TypeVar("T")
 
@@ -50,3 +51,13 @@ def refilling(memory: ReplayMemory, pool: int, added: int) -> Iterator[None]:
 def refills(memory: ReplayMemory, pool: int) -> int:
     """A count that changes whenever a load or a transfer takes the pool's running episodes away."""
     return memory._owner.refills[pool]
+
+
+def added(memory: ReplayMemory, pool: int) -> int:
+    """A count that grows with each add to the pool, even one that is queued. It never waits."""
+    return memory._owner.pending.rows_so_far
+
+
+def add_unchecked(memory: ReplayMemory, steps: PyTree, *, mask: Any, pool: str | None) -> None:
+    """`memory.add`, for a caller that knows that its steps have no gaps. `pool` is a name."""
+    memory.add(steps, mask=mask, pool=pool)

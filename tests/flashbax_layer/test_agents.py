@@ -18,7 +18,7 @@ from jax import lax
 
 import jaxreplay
 import jaxreplay.flashbax as fbx
-from tests.flashbax_layer.twins import EXAMPLE, assert_same_fields, numbered
+from tests.flashbax_layer.twins import EXAMPLE, assert_same_fields, make, numbered
 from tests.support.checks import assert_close
 from tests.support.draws import KEY, keys, row
 from tests.support.hlo import CAPACITY, compiled, large_copies
@@ -210,6 +210,26 @@ def test_a_queue_that_is_overfilled_or_overdrawn_stays_in_order():
         state, sample = queue.sample(state)
         assert sample.experience.tolist() == [wanted]
     assert state.read_index == state.write_index
+
+
+@pytest.mark.parametrize(
+    ("kind", "args", "fits", "too_long"),
+    [
+        ("trajectory_buffer", (2, 1, 2, 3, 2, None, 5), (2, 5), (2, 6)),
+        ("prioritised_flat_buffer", (10, 2, 1, True, 2), (2, 5), (2, 6)),
+        ("item_buffer", (6, 1, 1, True, True), (2, 3), (2, 4)),
+        ("trajectory_queue", (5, 2, 1, 1), (2, 5), (2, 6)),
+    ],
+)
+def test_an_add_longer_than_the_time_axis_is_refused_as_in_flashbax(kind, args, fits, too_long):
+    ours, theirs = (make(library, kind, *args) for library in (fbx, flashbax))
+    state, twin = (jax.eval_shape(x.init, EXAMPLE) for x in (ours, theirs))
+    with pytest.raises(AssertionError):
+        jax.eval_shape(theirs.add, twin, numbered(too_long))
+    for x in [state, twin] if kind in ("trajectory_buffer", "item_buffer") else [state]:
+        jax.eval_shape(ours.add, x, numbered(fits))
+        with pytest.raises(ValueError, match="Add it in parts"):
+            jax.eval_shape(ours.add, x, numbered(too_long))
 
 
 def test_a_mixer_fills_blocks_of_any_size_without_bias():

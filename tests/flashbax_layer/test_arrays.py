@@ -1,7 +1,11 @@
 """States that are made from arrays, or whose fields are replaced, behave as flashbax's do."""
 
+import pickle
+from pathlib import Path
+
 import chex
 import flashbax
+import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -129,6 +133,22 @@ def test_an_edit_in_place_is_an_error_that_shows_replace():
         assert jax.jit(lambda: state.experience["x"].sum())() == state.experience["x"].sum() == 28
 
 
+def test_a_plain_state_is_stored_as_its_three_fields():
+    state = TrajectoryBufferState(is_full=False, current_index=2, experience=DATA)
+    assert type(state) is type(BUNDLES["windows"](fbx).init({"x": 0})) is TrajectoryBufferState
+    paths = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state)]
+    assert paths == [".experience['x']", ".current_index", ".is_full"]
+    released = (Path(__file__).parent / "plain_state_0_3_0.pickle").read_bytes()
+    for again in (
+        pickle.loads(released),
+        pickle.loads(pickle.dumps(state)),
+        flax.serialization.from_bytes(
+            state.replace(current_index=0), flax.serialization.to_bytes(state)
+        ),
+    ):
+        chex.assert_trees_all_equal(again, state)
+
+
 def test_smaller_habits_of_flashbax():
     ours, theirs = (
         x.make_trajectory_buffer(2, 9, 2, 1, 100 / 32, None, 7) for x in (fbx, flashbax)
@@ -152,3 +172,5 @@ def test_smaller_habits_of_flashbax():
 
     counted = ours.add(Counted(state.buffer, 7, episodes=3), {"x": DATA["x"][:, :1]})
     assert (counted.episodes, counted.replace(current_index=0).current_index) == (3, 0)
+    plain = Counted(experience=DATA, current_index=0, is_full=True, episodes=4)
+    assert ours.add(plain, {"x": DATA["x"][:, :1]}).episodes == 4

@@ -1,8 +1,11 @@
 """Our Vault and flashbax's read each other's files."""
 
+import datetime
 import json
+import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +16,8 @@ import numpy as np
 import pytest
 
 import jaxreplay.flashbax as fbx
+from jaxreplay._src.flashbax import bookmarks
+from jaxreplay._src.flashbax import vault as vault_module
 from jaxreplay.flashbax.vault import Vault
 from tests.support.checks import assert_close
 
@@ -89,6 +94,126 @@ def test_a_state_that_is_exactly_full_is_written_whole_and_once(library):
     assert vault.write(state) == vault.write(state, (0, 1), dest_start=0) == 1
     times = vault.read().experience.obs["pixels"][0, :, 0].tolist()
     assert times == [26, *range(1, 16), *range(18, 27)]
+
+
+def ring(library=fbx, kind="item_buffer"):
+    """A function that adds numbers to a state, or to a new ring of 4."""
+    buffer = getattr(library, f"make_{kind}")(4, 1, 1)
+    add = jax.jit(buffer.add)
+
+    def added(numbers, state=None):
+        state = buffer.init({"x": jnp.int32(0)}) if state is None else state
+        for x in numbers:
+            state = add(state, {"x": jnp.int32(x)})
+        return state
+
+    return added
+
+
+RINGS = {"ours": ring(), "theirs": ring(flashbax)}
+
+
+def numbers_vault(vault_type=Vault, uid="a", **options):
+    return vault_type("runs", {"x": jnp.zeros((1, 4), jnp.int32)}, vault_uid=uid, **options)
+
+
+def stored(uid="a"):
+    ours, theirs = (x("runs", vault_uid=uid).read().experience["x"][0] for x in (Vault, TheirVault))
+    assert ours.tolist() == theirs.tolist()
+    return ours.tolist()
+
+
+FRESH = "a fresh state"
+
+
+@pytest.mark.filterwarnings("error:the state has overwritten")
+@pytest.mark.parametrize("reopens", [False, True])
+@pytest.mark.parametrize("library", RINGS)
+@pytest.mark.parametrize(
+    "turns",
+    [
+        [[1, 2], [3]],
+        [[1, 2], FRESH, [3, 4]],
+        [[1, 2], FRESH, [3, 2, 5]],
+        [[1, 2, 3], FRESH, [1], [7, 8, 9], [4, 5]],
+        [[1, 2, 3, 0], [5, 6, 7, 0]],
+        [[1], [2, 3, 4, 5], [], [6, 7, 8]],
+    ],
+    ids=str,
+)
+def test_each_step_is_stored_once(turns, library, reopens):
+    vault, state, wanted = numbers_vault(), None, []
+    for turn in turns:
+        if turn is FRESH:
+            state = None
+            continue
+        state, vault = RINGS[library](turn, state), numbers_vault() if reopens else vault
+        assert vault.write(state) == len(turn)
+        wanted += turn
+    assert stored() == wanted
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: RINGS["ours"], lambda: ring(flashbax, "prioritised_item_buffer")]
+)
+@pytest.mark.first_is_quick
+def test_a_count_tells_equal_turns_apart(make):
+    vault, added = numbers_vault(), make()
+    vault.write(state := added([1, 2, 3, 4]))
+    state = added([1, 2, 3, 4], state)
+    assert vault.write(state) == 4
+    with pytest.warns(UserWarning, match="gap"):
+        assert vault.write(added([1, 2, 3, 4] * 2, state)) == 4
+
+
+def test_a_vault_goes_on_after_other_writers():
+    added, early = RINGS["ours"], numbers_vault()
+    numbers_vault().write(state := added([1, 2]))
+    state = added([3], state)
+    numbers_vault(TheirVault).write(state, source_interval=(2, 3))
+    assert early.write(added([4, 5], state)) == 2
+    # A run that resumes from the vault itself has a longer ring than the last writer.
+    assert early.write(added([6], early.read())) == 1
+    assert stored() == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_vault_of_the_first_release_is_read_and_continued():
+    shutil.copytree(Path(__file__).parent / "vault_0_3_0", "vaults/runs/a")
+    assert stored() == [1, 2, 3, 4, 5, 6]
+    assert numbers_vault().write(RINGS["ours"](range(1, 8))) == 1
+    assert stored() == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_long_states_that_end_alike_are_told_apart(monkeypatch):
+    monkeypatch.setattr(bookmarks, "_MOST_STEPS", 16)
+    vault, state_type = numbers_vault(), fbx.trajectory_buffer.TrajectoryBufferState
+    for first, count in (1, 500), (1, 0), (2, 500):
+        padded = {"x": np.pad(np.int32([[first]]), [(0, 0), (0, 499)])}
+        assert vault.write(state_type(experience=padded, current_index=0, is_full=True)) == count
+
+
+def test_a_write_that_fails_midway_is_repeated_whole(monkeypatch):
+    vault, added = numbers_vault(), RINGS["ours"]
+    vault.write(state := added([1, 2]))
+    state = added([3], state)
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(vault_module.json, "dumps", lambda _: 0)  # fails after the count's write
+        vault.write(state)
+    assert stored() == [1, 2] and numbers_vault().write(state) == 1
+
+
+def test_vaults_made_in_one_second_get_folders_of_their_own(monkeypatch):
+    clock = types.SimpleNamespace(now=lambda: datetime.datetime(2020, 1, 2, 3, 4, 5))
+    monkeypatch.setattr(vault_module, "datetime", types.SimpleNamespace(datetime=clock))
+    for i, vault in enumerate([numbers_vault(uid=None) for _ in range(3)]):
+        vault.write(RINGS["ours"]([i]))
+    assert [stored(f"20200102030405{x}") for x in ("", "_1", "_2")] == [[0], [1], [2]]
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    numbers_vault(rel_dir="~/x")
+    assert (tmp_path / "home/x/runs/a/metadata.json").exists() and not Path("~").exists()
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
-"""States that are flashbax's three plain fields. A buffer is laid over them for each call."""
+"""Adds to and samples plain states, by laying one of our buffers over their arrays."""
 
 import functools
-from typing import Any, Generic, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,52 +12,13 @@ from jax import Array
 from jaxreplay._src.buffers import rows
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.constructors import sequence_buffer
-from jaxreplay._src.flashbax.records import Experience, Record
-from jaxreplay._src.inputs.spec import Shape, Spec, label, named_leaves
+from jaxreplay._src.flashbax.rings import cursors, get_tree_shape_prefix, step_of, with_cursors
+from jaxreplay._src.flashbax.states import TrajectoryBufferState, extent
+from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.xla.arrays import NOWHERE, zero_unless
 
-FIELDS = {"experience", "current_index", "is_full"}
-
-
-class ArrayState(Generic[Experience], Record):
-    """A uniform buffer's state, which keeps the arrays that it was made from."""
-
-    experience: Experience  # [env, time, ...]
-    current_index: Array
-    is_full: Array
-
-
-def get_tree_shape_prefix(tree: PyTree, n_axes: int = 1) -> Shape:
-    """The first `n_axes` sizes, which every leaf must share."""
-    found = {np.shape(x)[:n_axes]: label("tree", path) for path, x in named_leaves(tree)}
-    if [len(shape) for shape in found] != [n_axes]:
-        came = ", ".join(f"{path} starts with {shape}" for shape, path in found.items())
-        raise ValueError(f"every leaf needs the same {n_axes} leading axes: {came or 'none came'}.")
-    return next(iter(found))
-
-
-def step_of(experience: PyTree) -> PyTree:
-    """One step of one environment, as an abstract example."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), experience)
-
-
-def extent(state: Any) -> tuple[Array, Array]:
-    """The position of the oldest step on the time axis, and how many steps are held."""
-    index, is_full = jnp.asarray(state.current_index, jnp.int32), jnp.asarray(state.is_full, bool)
-    time = get_tree_shape_prefix(state.experience, index.ndim + 2)[-1]
-    index = jnp.clip(index, 0, time)  # A state that is filled to the end may say either.
-    return jnp.where(is_full, index, 0), jnp.where(is_full, time, index)
-
-
-def with_cursors(buffer: Buffer, written: Any, held: Any) -> Buffer:
-    """`buffer` as if each lane had taken `written` steps, and kept the last `held`."""
-    members, ring = rows.Members.of(buffer), rows.ring(buffer)
-    (state,), _ = rows.export(buffer, members)
-    laps, head = divmod(written, ring.length)
-    for name, x in ("storage-laps", laps), ("storage-head", head), ("storage-held", held):
-        state[name] = jnp.full_like(state[name], x)
-    return rows.with_tables(rows.restore(buffer, members, [state], {}), rows.tables(buffer))
+ArrayState = TrajectoryBufferState  # Pickles that 0.3.0 wrote name a plain state by this path.
 
 
 class _Overlay(struct.PyTreeNode):
@@ -83,7 +44,7 @@ class _Overlay(struct.PyTreeNode):
         return self.replace(experience=written)
 
 
-def _laid_over(state: ArrayState, length: int, period: int) -> Buffer:
+def _laid_over(state: Any, length: int, period: int) -> Buffer:
     """A sequence buffer that reads and writes the state's arrays. It costs nothing under `jit`."""
     if np.ndim(state.is_full) or np.ndim(state.current_index):
         raise ValueError("this is a stack of states. Call the buffer's functions under jax.vmap.")
@@ -102,18 +63,17 @@ def _laid_over(state: ArrayState, length: int, period: int) -> Buffer:
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def sample(state: Any, key: Array, batch_size: int, length: int, period: int) -> PyTree:
     """Windows, from any state that has the three fields."""
-    arrays = ArrayState(state.experience, state.current_index, state.is_full)
-    return _laid_over(arrays, length, period).sample(key, batch_size, normalize=None).data
+    return _laid_over(state, length, period).sample(key, batch_size, normalize=None).data
 
 
 @jax.jit
 def add(state: Any, steps: PyTree) -> Any:
     """`state`, in its own type, after these `[time, env]` steps."""
     buffer = _laid_over(state, 1, 1).add(steps)
-    (table,), time = rows.tables(buffer), rows.ring(buffer).length
-    index = (table.oldest + rows.ring(buffer).head[0]) % time
+    (table,), ring = rows.tables(buffer), cursors(buffer)
+    index = (table.oldest + ring.head[0]) % ring.length
     return state.replace(
         experience=table.experience,
         current_index=index.astype(jnp.result_type(state.current_index)),
-        is_full=rows.ring(buffer).held[0] == time,
+        is_full=ring.held[0] == ring.length,
     )

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from jaxreplay._src.flashbax import plans
+from jaxreplay._src.flashbax.plans import Plan
 from jaxreplay._src.flashbax.records import (
     PrioritisedTrajectoryBuffer,
     TrajectoryBuffer,
@@ -39,12 +39,12 @@ def make_item_buffer(
         [7, 7]
     """
     time = integer(max_length, "max_length")
-    plan = plans.ItemPlan(
+    least = _at_most(_whole(min_length, math.ceil), "min_length", time, "max_length", low=0)
+    plan = Plan(
+        "items",
         envs=1,
         time=time,
-        least=max(
-            1, _at_most(_whole(min_length, math.ceil), "min_length", time, "max_length", low=0)
-        ),
+        least=max(1, least),
         batch_size=_batch_size(sample_batch_size, time),
         batched=bool(add_batches),
         timed=bool(add_sequences),
@@ -84,15 +84,13 @@ def make_flat_buffer(
             f"{2 * envs:,}. Make it at least that."
         )
     time, limit = size // envs, "one less than the steps that max_length holds"
-    least = (
-        _at_most(_whole(min_length, math.floor), "min_length", time * envs - 1, limit, low=0)
-        // envs
-        + 1
-    )
-    plan = plans.PairPlan(
+    least = _at_most(_whole(min_length, math.floor), "min_length", time * envs - 1, limit, low=0)
+    plan = Plan(
+        "pairs",
         envs=envs,
         time=time,
-        least=max(2, least),
+        least=max(2, least // envs + 1),
+        window=(2, 1),
         batch_size=_batch_size(sample_batch_size, size),
         batched=add_batch_size is not None,
         timed=bool(add_sequences),
@@ -138,13 +136,13 @@ def make_trajectory_buffer(
     least = _at_most(
         _whole(min_length_time_axis, math.ceil), "min_length_time_axis", time, limit, low=0
     )
-    plan = plans.TrajectoryPlan(
+    plan = Plan(
+        "windows",
         envs=envs,
         time=time,
         least=max(length, least),
         batch_size=integer(sample_batch_size, "sample_batch_size", high=MAX_BATCH_SIZE),
-        length=length,
-        period=integer(period, "period"),
+        window=(length, integer(period, "period")),
     )
     return TrajectoryBuffer(**_functions(plan))
 
@@ -214,9 +212,10 @@ def make_prioritised_trajectory_buffer(
         max_size,
         max_length_time_axis,
     )._plan
-    time = plan.time - plan.time % plan.period
+    length, period = plan.window
+    time = plan.time - plan.time % period
     limit = "the time axis, rounded down to a multiple of period"
-    _at_most(plan.length, "sample_sequence_length", time, limit)
+    _at_most(length, "sample_sequence_length", time, limit)
     return _prioritised(plan.resized(plan.envs, time), priority_exponent)
 
 
@@ -244,21 +243,22 @@ def make_trajectory_queue(
         ([[4, 5]], False, True)
     """
     envs, time, limit = _extent(add_batch_size, max_length_time_axis, max_size)
-    plan = plans.QueuePlan(
+    plan = Plan(
+        "queue",
         envs=envs,
         time=time,
         least=_at_most(sample_sequence_length, "sample_sequence_length", time, limit),
         room=_at_most(add_sequence_length, "add_sequence_length", time, limit),
     )
-    return TrajectoryQueue(**_functions(plan), can_add=plan.can_add)
+    return TrajectoryQueue(**_functions(plan) | {"sample": plan.pop}, can_add=plan.can_add)
 
 
-def _functions(plan: plans.Plan) -> dict[str, Any]:
+def _functions(plan: Plan) -> dict[str, Any]:
     names = "init", "add", "sample", "can_sample"
     return {name: getattr(plan, name) for name in names} | {"_plan": plan}
 
 
-def _prioritised(plan: plans.ReplayPlan, exponent: float) -> PrioritisedTrajectoryBuffer:
+def _prioritised(plan: Plan, exponent: float) -> PrioritisedTrajectoryBuffer:
     real(exponent, "priority_exponent", high=1)
     # flashbax's users add their own epsilon.
     plan = dataclasses.replace(plan, sampler=Proportional(exponent, epsilon=0.0))

@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.functions import add
-from jaxreplay._src.flashbax import plans
-from jaxreplay._src.flashbax.arrays import get_tree_shape_prefix, step_of, with_cursors
+from jaxreplay._src.flashbax.plans import Plan
 from jaxreplay._src.flashbax.records import Bundle
+from jaxreplay._src.flashbax.rings import get_tree_shape_prefix, step_of, with_cursors
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.xla.arrays import ceil_div
 
@@ -43,9 +43,7 @@ def from_state(state: Any, buffer: Bundle) -> Any:
             f"buffer, after the state, must come from a constructor of jaxreplay.flashbax, got a "
             f"{type(buffer).__module__}.{type(buffer).__name__}."
         )
-    cursors = (
-        ["read_index", "write_index"] if isinstance(plan, plans.QueuePlan) else ["current_index"]
-    )
+    cursors = ["read_index", "write_index"] if plan.yields == "queue" else ["current_index"]
     fields = {name: _get(state, name) for name in ("experience", "is_full", *cursors)}
     if missing := [name for name, value in fields.items() if value is None]:
         raise TypeError(
@@ -57,7 +55,7 @@ def from_state(state: Any, buffer: Bundle) -> Any:
             "from_state needs a state with real contents. Call it outside jit and vmap."
         )
     fields["running_index"] = _get(state, "running_index")
-    tree = _get(state, "sum_tree_state") if getattr(plan, "prioritised", False) else None
+    tree = _get(state, "sum_tree_state") if plan.prioritised else None
     if tree is not None:
         fields["tree"] = _get(tree, "nodes"), _get(tree, "max_recorded_priority")
     return _converted(fields, plan, _get(tree, "capacity"))
@@ -67,7 +65,7 @@ def _get(record: Any, name: str) -> Any:
     return record.get(name) if isinstance(record, dict) else getattr(record, name, None)
 
 
-def _converted(fields: Mapping[str, Any], plan: Any, tree_slots: int | None) -> Any:
+def _converted(fields: Mapping[str, Any], plan: Plan, tree_slots: int | None) -> Any:
     if np.ndim(fields["is_full"]):
         members = range(len(fields["is_full"]))
         each = (jax.tree.map(lambda x, i=i: x[i], fields) for i in members)
@@ -78,9 +76,9 @@ def _converted(fields: Mapping[str, Any], plan: Any, tree_slots: int | None) -> 
     envs, time = get_tree_shape_prefix(data, 2)
     start, held = _extent(fields, time)
     plan = plan.resized(envs, time)
-    if plan.window is not None and plan.length > time:
+    if plan.window is not None and (length := plan.window[0]) > time:
         raise ValueError(
-            f"state has {time} steps for each environment, too few for windows of {plan.length}."
+            f"state has {time} steps for each environment, too few for windows of {length}."
         )
     state = plan.init(step_of(data))
     # As if the earlier steps had come and gone, so that these keep their positions.

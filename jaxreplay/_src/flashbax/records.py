@@ -22,8 +22,7 @@ class Record(struct.PyTreeNode):
         return getattr(self, name)
 
     def __contains__(self, name: str) -> bool:
-        is_derived = isinstance(getattr(type(self), name, None), property)
-        return not name.startswith("_") and (is_derived or name in self.__dataclass_fields__)
+        return not name.startswith("_") and name in self.__dataclass_fields__
 
 
 class ExperiencePair(NamedTuple, Generic[Experience]):

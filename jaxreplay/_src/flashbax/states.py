@@ -1,139 +1,217 @@
-"""States: each holds one of our buffers, and works out flashbax's fields from it."""
+"""flashbax's states. A state holds one of our buffers, and works out flashbax's fields from it.
 
-import abc
+A uniform state that was made from flashbax's three fields holds those arrays instead, and is called
+plain. Stored train states name the classes here and their fields, so neither may be renamed.
+"""
+
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from operator import is_not
-from typing import Any, Generic, NoReturn
+from typing import Any, ClassVar, Generic, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
+from flax import serialization
 from jax import Array
 
 from jaxreplay._src.buffers import rows
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.flashbax.arrays import FIELDS, ArrayState, extent, with_cursors
-from jaxreplay._src.flashbax.records import Experience, Record
+from jaxreplay._src.flashbax.records import Experience
+from jaxreplay._src.flashbax.rings import (
+    cursors,
+    flashbax_head,
+    get_tree_shape_prefix,
+    table_rows,
+    with_cursors,
+)
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.structures.ring import Ring
-from jaxreplay._src.xla.arrays import iota
 from jaxreplay._src.xla.compat import trace_of
+
+PLAIN_FIELDS = "experience", "current_index", "is_full"
 
 
 def _derived(method: Callable[[Any], Any]) -> Any:
-    """A property that also serves a stack of states, as `vmap` and `pmap` return them."""
+    """A field that is computed from the buffer, also for a stack of states as `vmap` returns it.
 
-    @functools.wraps(method)
+    A plain state stores the field, and gives it as it is.
+    """
+    compute = jax.jit(lambda state: rows.Members.of(state.buffer).vmapped(method)(state))
+
     def read(state: "State") -> Any:
-        return rows.Members.of(state.buffer).vmapped(method)(state)
+        return compute(state) if holds_buffer(state) else vars(state)[method.__name__]
 
-    return property(jax.jit(read), doc=method.__doc__)
+    return property(read, doc=method.__doc__)
 
 
-class State(Generic[Experience], Record, abc.ABC):
-    """What buffers and queues share.
+class State(Generic[Experience]):
+    """An immutable pytree. A subclass adds fields by annotating them, as in a dataclass.
 
     Attributes:
-        buffer: The jaxreplay buffer. Put a changed one back with `state.replace(buffer=...)`.
         max_length_time_axis: The length of flashbax's ring. The buffer's own may be longer.
     """
 
-    buffer: Buffer
-    max_length_time_axis: int = struct.field(pytree_node=False)
+    KIND: ClassVar[str]  # A bundle takes only states of its own kind.
+    _extra_fields: ClassVar[tuple[str, ...]] = ()
+    max_length_time_axis: int
 
-    def __new__(cls, *args: Any, **fields: Any) -> Any:
-        if cls is TrajectoryBufferState and fields.keys() == FIELDS:
-            return ArrayState(**fields)
-        if derived := fields.keys() - cls.__dataclass_fields__.keys():
+    def __init__(self, *args: Any, **fields: Any) -> None:
+        names = "buffer", "max_length_time_axis", *self._extra_fields
+        defaults = {x: getattr(self, x) for x in self._extra_fields if hasattr(self, x)}
+        fields = defaults | dict(zip(names[: len(args)], args, strict=True)) | fields
+        is_plain = self.KIND == "uniform" and fields.keys() == {*PLAIN_FIELDS, *self._extra_fields}
+        if not is_plain and fields.keys() != set(names):
             raise TypeError(
-                f"{', '.join(sorted(derived))} cannot be set on a {cls.__name__}. Only a uniform "
-                f"buffer's state can be made from experience, current_index and is_full. For "
-                f"others, call from_state(dict(experience=..., current_index=..., is_full=...), "
-                f"buffer). To empty one, use state.replace(buffer=state.buffer.clear())."
+                f"a {type(self).__name__} has the fields {', '.join(names)}, so it cannot be made "
+                f"from {', '.join(fields) or 'none'}. {_ONLY_UNIFORM}"
             )
-        return super().__new__(cls)
+        vars(self).update(fields)
 
-    def __getattribute__(self, name: str) -> Any:
-        # Every use of a state reads `buffer`, even one that only passes it to a jitted function.
-        if name == "buffer" and "_lent" in vars(self):
-            experience, as_lent = vars(self)["_lent"]
-            leaves, structure = jax.tree.flatten(experience)
-            if structure != as_lent[1] or any(map(is_not, leaves, as_lent[0])):
-                raise ValueError(
-                    "state.experience was edited in place, but it is only a copy of the data. "
-                    "Write state = state.replace(experience=edited)."
-                )
-            del vars(self)["_lent"]
-        return super().__getattribute__(name)
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._extra_fields += tuple(inspect.get_annotations(cls))
+        _register(cls)
+
+    @property
+    def buffer(self) -> Buffer:
+        """The jaxreplay buffer. Put a changed one back with `state.replace(buffer=...)`."""
+        if not holds_buffer(self):
+            raise AttributeError(
+                "a state that was made from arrays has no buffer. Convert it with "
+                "from_state(state, bundle)."
+            )
+        self._release_experience()
+        return vars(self)["buffer"]
 
     @property
     def experience(self) -> PyTree:
-        """A copy of the data, `[env, max_length_time_axis, ...]`; zeros where none came yet.
+        """The data, `[env, max_length_time_axis, ...]`, with zeros where none came yet.
 
-        The state holds on to it until its next use, to serve further reads and to notice edits.
+        Unless the state is plain, this is a copy. The state keeps it until its buffer is next
+        used, to serve further reads and to notice if it was edited.
         """
+        if not holds_buffer(self):
+            return vars(self)["experience"]
         experience, (leaves, _) = vars(self).get("_lent", (None, ([], None)))
         if leaves and not any(_is_donated(x) for x in leaves):
             return experience
         stored, experience = jax.tree.leaves(rows.tables(self.buffer))[0], self._experience
-        if isinstance(stored, np.ndarray) and not trace_of(jax.tree.leaves(experience)[0]):
+        trace = trace_of(jax.tree.leaves(experience)[0])
+        if isinstance(stored, np.ndarray) and not trace:
             experience = jax.device_get(experience)
-        if trace_of(jax.tree.leaves(experience)[0]) is trace_of(stored):  # or it would leak tracers
+        if trace is trace_of(stored):  # Otherwise the copy's tracers would outlive their trace.
             vars(self)["_lent"] = experience, jax.tree.flatten(experience)
         return experience
-
-    @_derived
-    def _experience(self) -> PyTree:
-        (table,), ring = rows.tables(self.buffer), self._rings
-        if ring.length != self.max_length_time_axis:
-            return table.read(self._rows)
-        return jax.tree.map(lambda x: x.reshape(-1, ring.length, *x.shape[1:]), table.whole())
 
     @_derived
     def is_full(self) -> Array:
         """Whether `max_length_time_axis` steps are held."""
         return self._held >= self.max_length_time_axis
 
+    def replace(self, **changes: Any) -> Self:
+        """A state with other fields. Under priorities, the cursors and the shapes must stay.
+
+        It keeps its buffer, and so its structure, unless the new `experience` is shaped otherwise.
+        """
+        if "experience" in changes:  # An edit in place is fine if it is handed back.
+            vars(self).pop("_lent", None)
+        given = {x: changes.pop(x) for x in PLAIN_FIELDS if x in changes and holds_buffer(self)}
+        state = type(self)(**self.__getstate__() | changes)
+        return _with_fields(state, given) if given else state
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._release_experience()
+        return dict(vars(self))
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def __contains__(self, name: str) -> bool:
+        is_derived = holds_buffer(self) and isinstance(getattr(type(self), name, None), property)
+        return not name.startswith("_") and (is_derived or name in vars(self))
+
+    def __setattr__(self, name: str, value: Any) -> NoReturn:
+        raise dataclasses.FrozenInstanceError(f"Write state = state.replace({name}=...).")
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={x!r}" for name, x in vars(self).items() if name != "_lent")
+        return f"{type(self).__name__}({', '.join(fields)})"
+
+    def _release_experience(self) -> None:
+        """Drop the copy that `experience` gave out. Raises if that was edited in place."""
+        if lent := vars(self).get("_lent"):
+            experience, (old_leaves, old_structure) = lent
+            leaves, structure = jax.tree.flatten(experience)
+            if structure != old_structure or any(map(is_not, leaves, old_leaves)):
+                raise ValueError(
+                    "state.experience was edited in place, but it is only a copy of the data. "
+                    "Write state = state.replace(experience=edited)."
+                )
+            vars(self).pop("_lent", None)
+
+    def _children(self) -> dict[str, Any]:
+        self._release_experience()
+        names = ("buffer",) if holds_buffer(self) else PLAIN_FIELDS
+        return {name: vars(self)[name] for name in names + self._extra_fields}
+
+    @_derived
+    def _experience(self) -> PyTree:
+        (table,), time = rows.tables(self.buffer), self.max_length_time_axis
+        if cursors(self.buffer).length != time:
+            return table.read(table_rows(self.buffer, time))
+        return jax.tree.map(lambda x: x.reshape(-1, time, *x.shape[1:]), table.whole())
+
     @_derived
     def _held(self) -> Array:
         """The steps of each environment. No data enters it, so `vmap` leaves it unbatched."""
-        return jnp.minimum(self._rings.held.min(), self.max_length_time_axis)
+        return jnp.minimum(cursors(self.buffer).held.min(), self.max_length_time_axis)
 
-    @property
-    def _rings(self) -> Ring:
-        """`[ring, 1]`: one for each environment, or a single one of items."""
-        return jax.tree.map(lambda x: x.reshape(-1, 1), rows.ring(self.buffer))
 
-    @property
-    def _heads(self) -> Array:
-        """Where each ring's head would be, if it were as long as flashbax's."""
-        ring, length = self._rings, self.max_length_time_axis
-        gained = ring.laps % length * (ring.length - length) % length
-        return (gained.astype(jnp.int32) + ring.head) % length
+def _register(cls: type[State]) -> None:
+    """Make `cls` a pytree, which flax can serialize too."""
 
-    @property
-    def _rows(self) -> Array:
-        """`[ring, position]`: the table's row for each position of flashbax's rings."""
-        ring, length = self._rings, self.max_length_time_axis
-        age = (self._heads - 1 - iota(length)[None]) % length
-        return iota(len(age))[:, None] * ring.length + ring.wrap(ring.head - 1 - age)
+    def flatten(state: State) -> tuple[list[Any], Any]:
+        children = state._children()
+        static = tuple(children), vars(state).get("max_length_time_axis")
+        return [(jax.tree_util.GetAttrKey(name), x) for name, x in children.items()], static
+
+    def unflatten(static: Any, children: Any) -> State:
+        (names, time), state = static, object.__new__(cls)
+        vars(state).update(zip(names, children, strict=True))
+        if time is not None:
+            vars(state)["max_length_time_axis"] = time
+        return state
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    serialization.register_serialization_state(
+        cls,
+        lambda state: serialization.to_state_dict(state._children()),
+        lambda like, saved: like.replace(**serialization.from_state_dict(like._children(), saved)),
+    )
 
 
 def _is_donated(x: Any) -> bool:
     return isinstance(x, Array) and not trace_of(x) and x.is_deleted()
 
 
-def held_steps(state: Any) -> Array:
-    """How many steps each environment has, in a state of either kind."""
-    return state._held if holds_buffer(state) else extent(state)[1]
-
-
 def holds_buffer(state: Any) -> bool:
-    """False for a state of plain arrays, whether it is ours or flashbax's."""
-    return isinstance(state, State) and not isinstance(state, ArrayState)
+    """False for a plain state, whether it is ours or flashbax's."""
+    return isinstance(state, State) and "buffer" in vars(state)
+
+
+def extent(state: Any) -> tuple[Array, Array]:
+    """The position of the oldest step on flashbax's time axis, and how many steps are held."""
+    index, is_full = jnp.asarray(state.current_index, jnp.int32), jnp.asarray(state.is_full, bool)
+    time = get_tree_shape_prefix(state.experience, index.ndim + 2)[-1]
+    index = jnp.clip(index, 0, time)  # A state that is filled to the end may say 0 or `time`.
+    return jnp.where(is_full, index, 0), jnp.where(is_full, time, index)
+
+
+def held_steps(state: Any) -> Array:
+    """How many steps each environment has, in any state."""
+    return state._held if holds_buffer(state) else extent(state)[1]
 
 
 class TrajectoryBufferState(State[Experience]):
@@ -143,75 +221,24 @@ class TrajectoryBufferState(State[Experience]):
     those arrays as they are, and serves any uniform bundle.
     """
 
+    KIND = "uniform"
+
     @_derived
     def current_index(self) -> Array:
         """The position on the time axis that the next step goes to."""
-        return self._heads[0, 0]
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls.replace = _replaced  # type: ignore[method-assign,assignment]
-
-
-def _replaced(state: Any, **changes: Any) -> Any:
-    """A state with other fields. Under priorities, the cursors and the shapes must stay.
-
-    It keeps its buffer, and so its structure, unless the new `experience` is shaped otherwise.
-    """
-    if "experience" in changes:
-        vars(state).pop("_lent", None)
-    given = {name: changes.pop(name) for name in FIELDS & changes.keys()}
-    state = dataclasses.replace(state, **changes)
-    if not given:
-        return state
-    has_priorities = isinstance(state, PrioritisedTrajectoryBufferState)
-    old, new = jax.eval_shape(lambda x: (x._experience, given.get("experience")), state)
-    is_alike = new is None or _forms(old) == _forms(new)
-    if has_priorities and (given.keys() != {"experience"} or not is_alike):
-        return type(state)(**given)  # which explains why not
-    if not is_alike:
-        return ArrayState(**{x: given[x] if x in given else getattr(state, x) for x in FIELDS})
-    members = rows.Members.of(state.buffer)
-    for name in given.keys() - {"experience"}:
-        given[name] = jnp.broadcast_to(given[name], members.vmapped_axes)
-    return state.replace(buffer=jax.jit(members.vmapped(_overwritten))(state, given))
-
-
-def _forms(tree: PyTree) -> Any:
-    return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
-
-
-def _overwritten(state: Any, given: dict[str, Any]) -> Buffer:
-    """The buffer of a state whose fields are as `given`."""
-    time, experience = state.max_length_time_axis, given.get("experience")
-    if given.keys() != {"experience"}:
-        if experience is None and state._rings.length != time:  # The rows move with the cursors.
-            experience = state._experience
-        index, is_full = (given.get(x, getattr(state, x)) for x in ("current_index", "is_full"))
-        written = index + time * jnp.asarray(is_full, bool).astype(jnp.int32)
-        state = state.replace(
-            buffer=with_cursors(state.buffer, written, jnp.minimum(written, time))
-        )
-    if experience is None:
-        return state.buffer
-    return rows.with_tables(
-        state.buffer, [rows.tables(state.buffer)[0].write(state._rows, experience)]
-    )
-
-
-# flax gives each class a `replace` of its own, over any that the class defines.
-TrajectoryBufferState.replace = _replaced  # type: ignore[method-assign,assignment]
-TrajectoryBufferState.register(ArrayState)
+        return flashbax_head(self.buffer, self.max_length_time_axis)[0]
 
 
 class PrioritisedTrajectoryBufferState(TrajectoryBufferState[Experience]):
     """The state of a prioritised buffer."""
 
+    KIND = "prioritised"
+
     @_derived
     def running_index(self) -> Array:
         """How many steps each environment has added."""
-        ring = self._rings
-        return (ring.laps.astype(jnp.int32) * ring.length + ring.head)[0, 0]
+        ring = cursors(self.buffer)
+        return (ring.laps.astype(jnp.int32) * ring.length + ring.head)[0]
 
     @property
     def sum_tree_state(self) -> NoReturn:
@@ -225,6 +252,8 @@ class PrioritisedTrajectoryBufferState(TrajectoryBufferState[Experience]):
 class TrajectoryQueueState(State[Experience]):
     """The state of a queue. An item of its buffer is one step of all the environments."""
 
+    KIND = "queue"
+
     @_derived
     def _experience(self) -> PyTree:
         return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), rows.tables(self.buffer)[0].whole())
@@ -232,9 +261,57 @@ class TrajectoryQueueState(State[Experience]):
     @_derived
     def write_index(self) -> Array:
         """The position on the time axis that the next step goes to."""
-        return self._rings.head[0, 0]
+        return cursors(self.buffer).head[0]
 
     @_derived
     def read_index(self) -> Array:
         """The position of the oldest step that has not been sampled."""
-        return self._rings.tail[0, 0]
+        ring = cursors(self.buffer)
+        return (ring.head - ring.held)[0] % ring.length
+
+
+# Setting flashbax's fields on a state that holds a buffer
+
+_ONLY_UNIFORM = (
+    "Only a uniform buffer's state can be made from experience, current_index and is_full. For "
+    "others, call from_state(dict(experience=..., current_index=..., is_full=...), buffer). To "
+    "empty one, use state.replace(buffer=state.buffer.clear())."
+)
+
+
+def _with_fields(state: Any, given: dict[str, Any]) -> Any:
+    old, new = jax.eval_shape(lambda x: (x._experience, given.get("experience")), state)
+    is_alike = new is None or _forms(old) == _forms(new)
+    is_new_data = state.KIND == "prioritised" and given.keys() == {"experience"} and is_alike
+    if state.KIND != "uniform" and not is_new_data:
+        raise TypeError(
+            f"{', '.join(given)} cannot be set on a {type(state).__name__}. {_ONLY_UNIFORM}"
+        )
+    if not is_alike:
+        names = *PLAIN_FIELDS, *state._extra_fields
+        return type(state)(**{x: given[x] if x in given else getattr(state, x) for x in names})
+    members, time = rows.Members.of(state.buffer), state.max_length_time_axis
+    for name in given.keys() - {"experience"}:
+        given[name] = jnp.broadcast_to(given[name], members.vmapped_axes)
+    overwrite = members.vmapped(functools.partial(_overwritten, time))
+    return state.replace(buffer=jax.jit(overwrite)(state.buffer, given))
+
+
+def _forms(tree: PyTree) -> Any:
+    return jax.tree.structure(tree), [(x.shape, x.dtype) for x in jax.tree.leaves(tree)]
+
+
+def _overwritten(time: int, buffer: Buffer, given: dict[str, Any]) -> Buffer:
+    """`buffer`, changed so that a state with a time axis of `time` shows the `given` fields."""
+    old: Any = TrajectoryBufferState(buffer, time)
+    experience = given.get("experience")
+    if given.keys() != {"experience"}:
+        if experience is None and cursors(buffer).length != time:
+            experience = old._experience  # In a longer ring, the rows move with the cursors.
+        index, is_full = (given.get(x, getattr(old, x)) for x in ("current_index", "is_full"))
+        written = index + time * jnp.asarray(is_full, bool).astype(jnp.int32)
+        buffer = with_cursors(buffer, written, jnp.minimum(written, time))
+    if experience is None:
+        return buffer
+    (table,) = rows.tables(buffer)
+    return rows.with_tables(buffer, [table.write(table_rows(buffer, time), experience)])

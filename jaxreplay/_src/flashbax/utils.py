@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.flashbax.arrays import get_tree_shape_prefix
+from jaxreplay._src.flashbax.rings import get_tree_shape_prefix
 from jaxreplay._src.flashbax.states import held_steps
 from jaxreplay._src.records import PyTree
 

@@ -2,11 +2,14 @@
 
 A vault is a folder. `metadata.json` has the tree of the leaves' shapes and dtypes. A tensorstore
 OCDBT database beside it has a zarr array `[env, time, ...]` for each leaf, named by its path, and
-the array `vault_index`, which counts the steps. The count is written after the steps.
+the array `vault_index`, which counts the steps. Its key `bookmark.json`, which flashbax ignores,
+says how far the last state was written. The count and the bookmark change together, after the
+steps are written.
 """
 
 import contextlib
 import datetime
+import itertools
 import json
 import os
 import pathlib
@@ -18,14 +21,16 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 
-from jaxreplay._src.flashbax.arrays import ArrayState, get_tree_shape_prefix
-from jaxreplay._src.flashbax.states import holds_buffer
+from jaxreplay._src.flashbax.bookmarks import Bookmark, Writer
+from jaxreplay._src.flashbax.rings import get_tree_shape_prefix
+from jaxreplay._src.flashbax.states import TrajectoryBufferState
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.inputs.casts import typed
 from jaxreplay._src.records import PyTree
 
 _VERSION = 1.2
 _TIME = 10**13  # the length that every array's time axis is declared to have
+_BOOKMARK = "bookmark.json"
 _GZIP = {"id": "gzip", "level": 5}
 
 
@@ -37,7 +42,7 @@ class Vault:
         experience_structure: A state's `experience`. A new vault needs it. Without it, an existing
             one is read as nested dicts.
         rel_dir: Where the families lie, from the working directory.
-        vault_uid: The name of this one. By default, the date and time.
+        vault_uid: The name of this one. By default, the date and time, and a number if taken.
         compression: For a new vault, a zarr compressor. By default, gzip at level 5.
         metadata: For a new vault, more to keep in its `metadata.json`.
 
@@ -64,18 +69,20 @@ class Vault:
         metadata: Mapping[str, Any] | None = None,
     ) -> None:
         uid = vault_uid or datetime.datetime.now().strftime("%Y%m%d%H%M%S")
-        self._base_path = os.path.abspath(os.path.join(rel_dir, vault_name, uid))
+        self._base_path = os.path.abspath(
+            os.path.expanduser(os.path.join(rel_dir, vault_name, uid))
+        )
         folder = pathlib.Path(self._base_path)
-        if not folder.exists():
-            if experience_structure is None:
-                others = sorted(x.name for x in folder.parent.glob("*"))
-                raise ValueError(
-                    f"there is no vault at {folder}; the vault_uids beside it are {others}. To "
-                    f"make one, pass experience_structure."
-                )
-            self._create(experience_structure, compression, metadata or {})
+        if experience_structure is not None and not (vault_uid and folder.exists()):
+            self._create(experience_structure, compression, metadata or {}, not vault_uid)
+        elif not folder.exists():
+            others = sorted(x.name for x in folder.parent.glob("*"))
+            raise ValueError(
+                f"there is no vault at {folder}; the vault_uids beside it are {others}. To make "
+                f"one, pass experience_structure."
+            )
         with self._reading():
-            self._metadata = json.loads((folder / "metadata.json").read_text())
+            self._metadata = json.loads(pathlib.Path(self._base_path, "metadata.json").read_text())
             if (version := self._metadata["version"]) // 1 != _VERSION // 1:
                 raise ValueError(f"its version is {version}, and this release reads {_VERSION}")
             saved = self._metadata["structure_shape"]
@@ -86,8 +93,6 @@ class Vault:
         self._structure = jax.tree.map(lambda _: 0, self._structure)
         if experience_structure is not None:
             self._checked(experience_structure, "experience_structure")
-        # Where the last state that was written stood, and its newest step.
-        self._last_index, self._last_step = 0, b""
 
     def write(
         self,
@@ -97,6 +102,9 @@ class Vault:
     ) -> int:
         """Store the steps that the state has gained since the last write, and return their number.
 
+        A state continues the last one written, also by an earlier run, if it has taken no fewer
+        steps and agrees with it on those that both hold. Otherwise all its steps are new.
+
         Args:
             fbx_state: A buffer's state, from this module or from flashbax.
             source_interval: Store these positions of the time axis instead. They may wrap around.
@@ -104,9 +112,13 @@ class Vault:
         """
         shapes = jax.eval_shape(lambda state: state.experience, fbx_state)
         self._checked(shapes, "the state's experience")
-        time, index = get_tree_shape_prefix(shapes, 2)[1], int(fbx_state.current_index)
+        writer = Writer(fbx_state, shapes)
+        time = writer.time
+        with self._reading():  # Another Vault object may have written since.
+            self.vault_index = int(self._index.read().result()[0])
         if tuple(source_interval) == (0, 0):
-            first, count = self._news(fbx_state, index, time)
+            count = writer.count_new(self._bookmarks(writer))
+            first = writer.index - count
         else:
             first, stop = (
                 arguments.integer(x, "source_interval", 0, time) for x in source_interval
@@ -116,12 +128,10 @@ class Vault:
         if dest_start is not None:
             start = arguments.integer(dest_start, "dest_start", 0, self.vault_index)
         if count:
-            steps = _steps(fbx_state, (first + np.arange(count)) % time).items()
+            steps = _by_name(writer.read((first + np.arange(count)) % time)).items()
             for write in [self._arrays[k][:, start : start + count].write(x) for k, x in steps]:
                 write.result()
-            self._index.write(total := max(self.vault_index, start + count)).result()
-            self.vault_index = total
-            self._last_index, self._last_step = index, _step_before(fbx_state, index, time)
+            self._commit(max(self.vault_index, start + count), writer.bookmark())
         return count
 
     def read(
@@ -147,39 +157,58 @@ class Vault:
             return jnp.asarray(typed(x, jax.dtypes.canonicalize_dtype(x.dtype), name.rstrip(".")))
 
         experience = jax.tree.map_with_path(leaf, self._structure)
-        return ArrayState(experience, jnp.array(0, int), jnp.array(True))
+        return TrajectoryBufferState(
+            experience=experience, current_index=jnp.array(0, int), is_full=jnp.array(True)
+        )
 
-    def _news(self, state: Any, index: int, time: int) -> tuple[int, int]:
-        """The position of the first step that the vault lacks, and how many there are."""
-        last = self._last_index
-        if not state.is_full:  # It starts again if it was emptied.
-            return (last, index - last) if index >= last else (0, index)
-        # flashbax's states do not count their steps. But a whole turn overwrites our newest.
-        if self._last_step == _step_before(state, last, time):
-            return last, (index - last) % time
-        if index != last:
-            arguments.warn(
-                f"the state has overwritten steps that the vault never got, so there is a gap "
-                f"before these. Write at least once in {time:,} steps."
-            )
-        return index, time
+    def _bookmarks(self, writer: Writer) -> Iterator[Bookmark]:
+        """The places from which `writer` might continue, the likelier first."""
+        with self._reading():
+            text = self._files().read(_BOOKMARK).result().value
+            stored = json.loads(text) if text else {}
+            # flashbax appends steps and leaves the bookmark as it was.
+            is_current = stored.pop("vault_index", None) == self.vault_index
+            bookmark = Bookmark(**stored) if is_current else None
+        if bookmark is not None:
+            yield bookmark
+
+        # The vault's own end serves if it has no bookmark, or if the state was read from it.
+        def read(positions: np.ndarray) -> PyTree:
+            with self._reading():
+                return jax.tree.map_with_path(
+                    lambda path, _: self._arrays[_name(path)][:, positions].read().result(),
+                    writer.shapes,
+                )
+
+        yield writer.bookmark_at_end(self.vault_index, read)
+
+    def _commit(self, total: int, bookmark: Bookmark) -> None:
+        text = json.dumps({"vault_index": total, **bookmark._asdict()})
+        with ts.Transaction(atomic=True) as together:
+            self._index.with_transaction(together).write(total).result()
+            self._files().with_transaction(together)[_BOOKMARK] = text
+        self.vault_index = total
+
+    def _files(self) -> ts.KvStore:
+        """The whole database."""
+        files = self._index.kvstore.copy()
+        files.path = ""
+        return files
 
     def _checked(self, experience: PyTree, what: str) -> None:
-        def forms(arrays: Mapping[str, Any], dtype_of: Any) -> dict[str, str]:
-            return {
-                name.rstrip(
-                    "."
-                ): f"{jax.dtypes.canonicalize_dtype(dtype_of(x))}{[*x.shape[:1], *x.shape[2:]]}"
-                for name, x in arrays.items()
-            }
+        def form(shape: Any, dtype: Any) -> str:
+            return f"{jax.dtypes.canonicalize_dtype(dtype)}{[*shape[:1], *shape[2:]]}"
 
-        own = forms(self._arrays, lambda x: x.dtype.numpy_dtype)
-        if (given := forms(_by_name(experience), lambda x: x.dtype)) != own:
+        own = {k[:-1]: form(x.shape, x.dtype.numpy_dtype) for k, x in self._arrays.items()}
+        given = {k[:-1]: form(x.shape, x.dtype) for k, x in _by_name(experience).items()}
+        if given != own:
             raise ValueError(
                 f"without their time axes, the vault holds {own}, but {what} has {given}."
             )
 
-    def _create(self, experience: PyTree, compression: Any, metadata: Mapping[str, Any]) -> None:
+    def _create(
+        self, experience: PyTree, compression: Any, metadata: Mapping[str, Any], may_rename: bool
+    ) -> None:
         experience = jax.eval_shape(lambda x: x, experience)
         get_tree_shape_prefix(experience, 2)
         own = {
@@ -192,7 +221,7 @@ class Vault:
         text, leaves = json.dumps(own | dict(metadata), default=str), _by_name(experience)
         codec = {"compressor": _GZIP if compression is None else compression}
         ts.CodecSpec({"driver": "zarr", **codec})  # A bad one is refused before there is a folder.
-        os.makedirs(self._base_path)
+        self._base_path = _new_folder(self._base_path, may_rename)
         for name, x in leaves.items():
             shape = x.shape[0], _TIME, *x.shape[2:]
             self._open(name, {"metadata": codec}, shape=shape, dtype=x.dtype, create=True)
@@ -221,6 +250,19 @@ class Vault:
             ) from error
 
 
+def _new_folder(path: str, may_rename: bool) -> str:
+    """Make a folder that no other process has made: `path`, or else `path_1` and so on."""
+    name, numbers = path, itertools.count(1)
+    while True:
+        try:
+            os.makedirs(name)
+            return name
+        except FileExistsError:
+            if not may_rename or not os.path.lexists(name):
+                raise
+            name = f"{path}_{next(numbers)}"
+
+
 def _name(path: Any) -> str:
     """As in flashbax, a field's or a key's name counts, and a position in a sequence does not."""
     return "".join(f"{getattr(x, 'name', getattr(x, 'key', ''))}." for x in path)
@@ -244,20 +286,3 @@ def _nested(tree: PyTree) -> Any:
         return tree
     parts = {_name(path)[:-1]: _nested(x) for path, x in children if jax.tree.leaves(x)}
     return list(parts.values()) if "" in parts else parts
-
-
-def _steps(state: Any, positions: np.ndarray) -> dict[str, np.ndarray]:
-    """By name. Under `jit`, a state that holds a buffer reads only those rows."""
-    take = _take_jitted if holds_buffer(state) else _take
-    return _by_name(jax.device_get(take(state, positions)))
-
-
-def _take(state: Any, positions: Any) -> PyTree:
-    return jax.tree.map(lambda x: x[:, positions], state.experience)
-
-
-_take_jitted = jax.jit(_take)
-
-
-def _step_before(state: Any, index: int, time: int) -> bytes:
-    return b"".join(x.tobytes() for x in _steps(state, np.array([(index - 1) % time])).values())

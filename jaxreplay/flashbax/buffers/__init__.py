@@ -1,4 +1,4 @@
-"""The constructors, and a module of types for each."""
+"""The constructors and their types. Each of flashbax's modules here offers them all."""
 
 from jaxreplay._src.flashbax.constructors import (
     make_flat_buffer,
@@ -10,8 +10,50 @@ from jaxreplay._src.flashbax.constructors import (
     make_trajectory_queue,
 )
 from jaxreplay._src.flashbax.mixer import make_mixer
+from jaxreplay._src.flashbax.records import (
+    BufferSample,
+    BufferState,
+    Experience,
+    ExperiencePair,
+    Indices,
+    Mixer,
+    Priorities,
+    PrioritisedTrajectoryBuffer,
+    PrioritisedTrajectoryBufferSample,
+    PrioritisedTransitionSample,
+    Probabilities,
+    TrajectoryBuffer,
+    TrajectoryBufferSample,
+    TrajectoryQueue,
+    TrajectoryQueueSample,
+    TransitionSample,
+)
+from jaxreplay._src.flashbax.states import (
+    PrioritisedTrajectoryBufferState,
+    TrajectoryBufferState,
+    TrajectoryQueueState,
+)
 
 __all__ = [
+    "BufferSample",
+    "BufferState",
+    "Experience",
+    "ExperiencePair",
+    "Indices",
+    "Mixer",
+    "Priorities",
+    "PrioritisedTrajectoryBuffer",
+    "PrioritisedTrajectoryBufferSample",
+    "PrioritisedTrajectoryBufferState",
+    "PrioritisedTransitionSample",
+    "Probabilities",
+    "TrajectoryBuffer",
+    "TrajectoryBufferSample",
+    "TrajectoryBufferState",
+    "TrajectoryQueue",
+    "TrajectoryQueueSample",
+    "TrajectoryQueueState",
+    "TransitionSample",
     "make_flat_buffer",
     "make_item_buffer",
     "make_mixer",

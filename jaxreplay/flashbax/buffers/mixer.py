@@ -1,8 +1,7 @@
 """Samples from several buffers at once."""
 
 from jaxreplay._src.flashbax.absent import refusing
-from jaxreplay._src.flashbax.mixer import make_mixer
-from jaxreplay._src.flashbax.records import Mixer
+from jaxreplay.flashbax.buffers import *  # noqa: F403
+from jaxreplay.flashbax.buffers import __all__ as __all__
 
-__all__ = ["Mixer", "make_mixer"]
 __getattr__ = refusing(__name__)

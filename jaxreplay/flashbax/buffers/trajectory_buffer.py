@@ -1,23 +1,7 @@
 """Windows, drawn uniformly."""
 
 from jaxreplay._src.flashbax.absent import refusing
-from jaxreplay._src.flashbax.constructors import make_trajectory_buffer
-from jaxreplay._src.flashbax.records import (
-    BufferSample,
-    BufferState,
-    Experience,
-    TrajectoryBuffer,
-    TrajectoryBufferSample,
-)
-from jaxreplay._src.flashbax.states import TrajectoryBufferState
+from jaxreplay.flashbax.buffers import *  # noqa: F403
+from jaxreplay.flashbax.buffers import __all__ as __all__
 
-__all__ = [
-    "BufferSample",
-    "BufferState",
-    "Experience",
-    "TrajectoryBuffer",
-    "TrajectoryBufferSample",
-    "TrajectoryBufferState",
-    "make_trajectory_buffer",
-]
 __getattr__ = refusing(__name__)

@@ -19,6 +19,7 @@ LAYERS = [
     "storage sampling frames",
     "buffers",
     "constructors hindsight",
+    "moving",
     "checkpoints",
     "memory flashbax",
     "actors data gymnasium",
@@ -53,7 +54,7 @@ def files_of(packages):
 
 def test_the_layers_use_one_door_into_the_engine():
     """That is a buffer's public methods, and `buffers/rows.py`."""
-    layers = files_of(["hindsight", *" ".join(LAYERS[layer("checkpoints") :]).split()])
+    layers = files_of(["hindsight", *" ".join(LAYERS[layer("moving") :]).split()])
     private = {x for x in [*dir(jaxreplay.Buffer), *dir(jaxreplay.Mixture)] if x[0] == "_"}
     private = {x for x in private | {"_router", "_fingerprint"} if not x.endswith("__")}
     private |= {"cores", "selector", "signature"}

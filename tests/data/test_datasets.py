@@ -12,7 +12,8 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 import jaxreplay as jr
-from jaxreplay._src.data import layouts, moves
+from jaxreplay._src.data import layouts
+from jaxreplay._src.moving import moves
 from tests.support.draws import KEY
 
 # Lengths, and how each episode ends. An observation's first number is its id.

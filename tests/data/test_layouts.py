@@ -12,7 +12,8 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 import jaxreplay as jr
-from jaxreplay._src.data import datasets, moves
+from jaxreplay._src.data import datasets
+from jaxreplay._src.moving import moves
 from tests.data.test_datasets import EPISODES, d4rl, everything, observed, transitions, wanted
 
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from jaxreplay._src.data import moves
 from jaxreplay._src.memory import host_table
+from jaxreplay._src.moving import moves
 from tests.data.test_datasets import d4rl, everything, observed, wanted
 from tests.support.checks import assert_close
 from tests.support.items import LINEAR
@@ -58,8 +58,12 @@ def test_a_pool_takes_a_data_set_or_a_plain_buffer():
     assert len(memory) == pure.size == 26
 
 
-def test_a_smaller_memory_keeps_the_newest():
-    memory = jr.from_dataset(d4rl(), into=jr.ReplayMemory(online, 10, 1))
+def test_a_smaller_memory_keeps_the_newest_only_if_told_to():
+    memory = jr.ReplayMemory(online, 10, 1)
+    with pytest.raises(ValueError, match=r"exceed the target's capacity of 10.*keep_newest=True"):
+        jr.from_dataset(d4rl(), into=memory)
+    assert memory.added == 0
+    jr.from_dataset(d4rl(), into=memory, keep_newest=True)
     assert held(memory) == wanted(3)[-8:]
 
 

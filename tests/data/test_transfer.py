@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from jaxreplay._src.data import moves
+from jaxreplay._src.moving import moves
 from tests.saving.checkpoint_cases import CASES, future, with_history
 from tests.support import rollouts
 from tests.support.checks import assert_close
@@ -205,14 +205,15 @@ def test_a_target_that_is_large_enough_loses_nothing_silently():
     rollout = rollouts.steps(list(range(18)), terminated=[5, 11, 17])
     source, example = rollouts.holding(rollout), row(rollout, (0, 0))
 
-    def moved(capacity, envs):
+    def moved(capacity, envs, **options):
         target = jr.transition_buffer(example, capacity, num_envs=envs, autoreset="same_step")
-        return jr.transfer(source, target)
+        return jr.transfer(source, target, **options)
 
-    with pytest.raises(ValueError, match=r"episode of 6 rows.*capacity of 24"):
-        moved(20, 4)
-    with pytest.warns(UserWarning, match=r"2 oldest are left behind.*capacity of 24"):
-        assert sorted(pair[0] for pair in rollouts.pairs(moved(20, 2))) == list(range(2, 18))
+    for envs, lost in (4, 3), (2, 2):
+        with pytest.raises(ValueError, match=rf"{lost} rows would be lost.*of 24.*keep_newest"):
+            moved(20, envs)
+    newest = rollouts.pairs(moved(20, 2, keep_newest=True))
+    assert sorted(pair[0] for pair in newest) == list(range(2, 18))
     assert moved(24, 4).size == moved(24, 2).size == 18
 
 

@@ -15,13 +15,8 @@ from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.members import Members as Members
 from jaxreplay._src.buffers.members import placement as placement
-from jaxreplay._src.buffers.moving import Cursors as Cursors
-from jaxreplay._src.buffers.moving import Marks as Marks
-from jaxreplay._src.buffers.moving import Priorities as Priorities
-from jaxreplay._src.buffers.moving import Totals as Totals
 from jaxreplay._src.buffers.pools import Pools
 from jaxreplay._src.buffers.routing import Change as Change
-from jaxreplay._src.buffers.routing import WithStatic
 from jaxreplay._src.buffers.sharded import folded as folded
 from jaxreplay._src.buffers.weights import Normalize as Normalize
 from jaxreplay._src.inputs.signature import Autoreset, Padding, Stacks
@@ -36,6 +31,7 @@ from jaxreplay._src.storage.layout import Reach
 from jaxreplay._src.storage.returns import returns as returns
 from jaxreplay._src.storage.table import Table as Table
 from jaxreplay._src.structures.ring import Ring
+from jaxreplay._src.xla.arrays import key_bits
 
 B = TypeVar("B", bound=Buffer)
 State = dict[str, Array]  # a pool's logical content, named as docs/reference.md lists it
@@ -164,51 +160,39 @@ def apply(buffer: B, change: Change) -> B:
 # Moving rows between buffers. `moving.py` says what the arguments mean.
 
 
-def read_totals(buffer: Buffer, pool: int) -> Totals:
-    return _survey(buffer, moving.totals, 0, pool)
-
-
-def read_cursors(buffer: Buffer, pool: int) -> Cursors:
-    return _survey(buffer, moving.cursors, 0, pool)
-
-
-def read_marks(buffer: Buffer, pool: int, flags: tuple[int, ...]) -> Marks:
-    return _survey(buffer, WithStatic(moving.marks, (flags,)), 1, pool)
-
-
-def read_data(buffer: Buffer, pool: int, rows: Any) -> PyTree:
-    """`rows` is flat, and each shard's rows of its own table stand in its part of it."""
-    return _survey(buffer, moving.data, 0, pool, rows)
-
-
-def read_priorities(buffer: Buffer, pool: int, rows: Any, starts: Any) -> Priorities:
-    return _survey(buffer, moving.priorities, 0, pool, rows, starts)
-
-
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _survey(buffer: Buffer, op: Any, axis: int, pool: int, *args: Any) -> Any:
-    def survey(buffer: Buffer, *args: Any) -> Any:
-        return buffer._router.survey(op, *args, axis=axis, pool=pool)
-
-    return Members.of(buffer).vmapped(survey)(buffer, *args)
-
-
-def begin_move(pool: int, source: Cursors, seen: Any) -> Change:
-    return Change(moving.begin, (source, seen), None, 0, pool)
+def read_arrays(
+    buffer: Buffer, members: Members, pool: int, names: tuple[str, ...] | None
+) -> State:
+    """Those of a pool's logical arrays that have these `names`, or all. Keys come as their bits."""
+    state = export(buffer, members)[0][pool]
+    return {name: key_bits(x) for name, x in state.items() if names is None or name in names}
 
 
-def append_rows(
-    pool: int, data: PyTree, is_real: Any, kind: Any, ends: Any, given: Priorities | None
-) -> Change:
-    return Change(moving.append, (data, is_real, kind, ends, given), None, 1, pool, 2)
+@functools.partial(jax.jit, static_argnums=1)
+def read_rows(buffer: Buffer, pool: int, rows: Any) -> list[Array]:
+    """The table's leaves at flat `rows`, of which each shard reads its part. Keys come as bits."""
+
+    def read(buffer: Buffer, rows: Array) -> list[Array]:
+        return buffer._router.survey(moving.read, rows, pool=pool)
+
+    return Members.of(buffer).vmapped(read)(buffer, rows)
 
 
-def assign_priorities(pool: int, age: Any, given: Priorities) -> Change:
-    return Change(moving.assign, (age, given), None, 1, pool)
+def append_rows(pool: int, *args: Any) -> Change:
+    return Change(moving.append, args, None, 1, pool, 2)
 
 
-def finish_move(pool: int, resetting: Any, more: Totals) -> Change:
-    return Change(moving.finish, (resetting, more), None, 0, pool)
+def assign_priorities(pool: int, *args: Any) -> Change:
+    return Change(moving.assign, args, None, 1, pool)
+
+
+def amend_arrays(pool: int, arrays: State) -> Change:
+    return Change(moving.amend, (arrays,), None, 0, pool)
+
+
+def end_all_episodes(pool: int, where: Any) -> Change:
+    return Change(Core.end_episodes, (None, where), pool=pool)
 
 
 # A buffer as its tables and the rest

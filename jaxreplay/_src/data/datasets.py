@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -13,15 +13,16 @@ import numpy as np
 from jaxreplay._src.buffers import rows
 from jaxreplay._src.buffers.rows import OBS_ONLY, ORDINARY, TERMINAL, Settings
 from jaxreplay._src.constructors import transition_buffer
-from jaxreplay._src.data.arrangement import Held
 from jaxreplay._src.data.columns import Columns, read, squeezed
 from jaxreplay._src.data.layouts import LAYOUTS, MINARI, Layout
-from jaxreplay._src.data.moves import BufferSink, MemorySink, matched, move
+from jaxreplay._src.data.transfer import MemorySink
 from jaxreplay._src.frames import stacks_of
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.inputs.casts import typed
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.memory.memory import ReplayMemory, owner_of
+from jaxreplay._src.moving.held import Held
+from jaxreplay._src.moving.moves import BufferSink, matched, move
 from jaxreplay._src.progress import progress
 from jaxreplay._src.records import PyTree, Step
 
@@ -38,6 +39,7 @@ def from_dataset(
     capacity: int | None = None,
     into: ReplayMemory | None = None,
     pool: str | None = None,
+    keep_newest: bool = False,
     **options: Any,
 ) -> Any:
     """A `transition_buffer` that holds an offline data set, ready to mix with an online buffer.
@@ -59,6 +61,8 @@ def from_dataset(
         into: A `ReplayMemory` to fill and return, as `transfer` would, in place of a new buffer.
             The data is streamed, so it may be larger than the device's and the host's memory.
         pool: If that memory is a mixture, the pool to fill.
+        keep_newest: With `into`, leave the oldest rows behind if not all fit. That is otherwise an
+            error.
         **options: For `transition_buffer`, such as `n_step`, `gamma` or `sampler`.
 
     Example:
@@ -76,7 +80,7 @@ def from_dataset(
         )
         source = _Rows(opened(), settings)
         with owner_of(into).turn():
-            move({position: source}, MemorySink(into), "Loading")
+            move({position: source}, MemorySink(into), "Loading", keep_newest=keep_newest)
         return into
     if pool is not None:
         raise TypeError("pool= names a pool of the memory that into= gives. Leave it out.")
@@ -234,6 +238,8 @@ def _example(part: Step) -> Step:
 class _Rows:
     """A data set as a `Source` of one lane, for a target with these settings."""
 
+    is_sequential = False
+
     def __init__(self, parts: _Parts, new: Settings) -> None:
         self._parts, self._spec = parts, new.stored
         own = parts.example.replace(terminated=None, truncated=None, final_obs=None)
@@ -247,16 +253,7 @@ class _Rows:
         # The positions of those rows, and then one past all rows, so that the list is never empty.
         self._finals = np.append(ended + np.arange(1, len(ended) + 1), parts.steps + len(ended))
         kind = np.insert(parts.kinds, ended + 1, OBS_ONLY)
-        zero, never = np.zeros(1, np.int32), np.broadcast_to(False, kind.shape)
-        self.held = [
-            Held(rows.Cursors(zero + len(kind), zero, zero, zero != 0), kind, never, never)
-        ]
-        self.totals = rows.Totals(
-            np.array([[parts.steps]]), np.zeros((1, 1), np.float32), np.zeros((1, 1, 2))
-        )
-
-    def priorities(self, positions: np.ndarray) -> NoReturn:
-        raise NotImplementedError
+        self.held = [Held.of_episodes(kind, parts.steps)]
 
     def data(self, positions: np.ndarray) -> PyTree:
         wanted = np.flatnonzero(positions >= 0)

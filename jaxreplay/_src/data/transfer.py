@@ -1,8 +1,8 @@
 """Moves what one buffer or memory holds into another."""
 
 import contextlib
-import math
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -11,19 +11,19 @@ import numpy as np
 
 from jaxreplay._src.buffers import rows
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.rows import Members, Priorities, Settings
-from jaxreplay._src.data.arrangement import Held
-from jaxreplay._src.data.moves import BufferSink, MemorySink, matched, move, rounded_up
-from jaxreplay._src.inputs.casts import typed
-from jaxreplay._src.inputs.spec import label
-from jaxreplay._src.memory.memory import ReplayMemory, owner_of
-from jaxreplay._src.records import PyTree
-from jaxreplay._src.xla.arrays import is_key
+from jaxreplay._src.buffers.rows import Change, Members, Settings
+from jaxreplay._src.inputs import arguments
+from jaxreplay._src.memory import access
+from jaxreplay._src.memory.memory import ReplayMemory
+from jaxreplay._src.moving.moves import BufferSink, Read, arrays_of, move, rounded_up
+from jaxreplay._src.moving.stored import Stored
 
 T = TypeVar("T", bound=Buffer | ReplayMemory)
 
 
-def transfer(source: Buffer | ReplayMemory, target: T, *, pool: str | None = None) -> T:
+def transfer(
+    source: Buffer | ReplayMemory, target: T, *, pool: str | None = None, keep_newest: bool = False
+) -> T:
     """`target`, given what `source` holds, oldest first and with its priorities.
 
     Capacity, sampler, eviction, `n_step`, stacks, window, `num_envs` and the number of shards may
@@ -36,6 +36,8 @@ def transfer(source: Buffer | ReplayMemory, target: T, *, pool: str | None = Non
         source: A buffer, or a `ReplayMemory` under any store.
         target: Likewise. A memory is changed and returned.
         pool: If the target is a mixture and the source is not, the pool that gets the rows.
+        keep_newest: If the target's capacity is enough, but whole episodes do not fit its
+            environments, that is an error. With True, their oldest rows are left behind instead.
 
     Example:
         >>> small = jaxreplay.item_buffer(0, 2).add(jnp.array([1, 2, 3]))
@@ -47,25 +49,26 @@ def transfer(source: Buffer | ReplayMemory, target: T, *, pool: str | None = Non
     if source is target and isinstance(source, ReplayMemory):
         raise ValueError("source and target are the same memory. Transfer its snapshot() instead.")
     pools = _target_pools(old, new, pool)
+    keep_newest = arguments.choice(keep_newest, "keep_newest", (False, True))
     memories = [x for x in (source, target) if isinstance(x, ReplayMemory)]
     with contextlib.ExitStack() as locks:
         for memory in sorted(memories, key=id):  # One order for all, so that no two calls deadlock.
-            locks.enter_context(owner_of(memory).turn())
-        read = owner_of(source).read if isinstance(source, ReplayMemory) else lambda op: op(source)
+            locks.enter_context(access.exclusive(memory))
+        read = (
+            MemorySink(source).read if isinstance(source, ReplayMemory) else lambda op: op(source)
+        )
         settings = rows.settings(new)
-        sources = {to: _Stored(read, old, i, settings[to]) for i, to in enumerate(pools)}
-        if isinstance(target, ReplayMemory):
-            move(sources, MemorySink(target), "Transferring")
-            return target
-        sink = BufferSink(jax.tree.map(jnp.copy, target))
-        move(sources, sink, "Transferring")
-        return sink.buffer  # type: ignore[return-value]
+        sources = {to: _stored(read, old, i, settings[to]) for i, to in enumerate(pools)}
+        is_memory = isinstance(target, ReplayMemory)
+        sink: Any = MemorySink(target) if is_memory else BufferSink(jax.tree.map(jnp.copy, target))
+        move(sources, sink, "Transferring", keep_newest=keep_newest, may_shrink=True)
+        return target if is_memory else sink.buffer
 
 
 def _checked(buffer: Any, name: str) -> Buffer:
     """The buffer, or a memory's abstract one."""
     if isinstance(buffer, ReplayMemory):
-        return owner_of(buffer).like
+        return access.like(buffer)
     if not isinstance(buffer, Buffer):
         raise TypeError(f"{name} must be a buffer or a ReplayMemory, got {type(buffer).__name__}.")
     leaves = jax.tree.leaves(buffer)
@@ -100,92 +103,61 @@ def _target_pools(source: Buffer, target: Buffer, pool: str | None) -> list[int]
     return [rows.position(target, name) for name in old or [pool]]
 
 
-class _Stored:
-    """One pool as a `Source`. `read(op)` is `op(buffer)`, and `like` is shaped as that buffer."""
+def _stored(read: Read, like: Buffer, pool: int, new: Settings) -> Stored:
+    """One pool of the buffer that `read` reads, and that `like` is shaped as."""
+    settings, members = rows.settings(like)[pool], Members.of(like)
+    read_rows = functools.partial(_read_rows, read, members, pool, settings)
+    return Stored(settings, arrays_of(read, members, pool, None), read_rows, new)
 
-    def __init__(self, read: Callable[..., Any], like: Buffer, pool: int, new: Settings) -> None:
-        self._read, self._pool, self._axes = read, pool, Members.of(like).vmapped_axes
-        self.settings = old = rows.settings(like)[pool]
-        if old.storage != new.storage:
-            raise TypeError(
-                f"the source holds {old.storage}, but the target holds {new.storage}. To keep "
-                f"examples as items, add the batches that `epoch` and `get` give."
+
+def _read_rows(
+    read: Read, members: Members, pool: int, settings: Settings, wanted: np.ndarray
+) -> list[np.ndarray]:
+    """A `ReadRows`. Each shard is asked only for its own rows, padded to one length."""
+    shard, row = np.divmod(wanted, settings.capacity)
+    width = wanted.shape[1]
+    place = np.broadcast_to(np.arange(width), wanted.shape)  # of each row in what is asked
+    if settings.shards > 1:
+        earlier = np.cumsum(shard[..., None] == np.arange(settings.shards), 1) - 1
+        earlier = np.take_along_axis(earlier, shard[..., None], 2)[..., 0]
+        width = rounded_up(int(earlier.max(initial=0, where=wanted >= 0)) + 1)
+        place = np.where(wanted >= 0, shard * width + earlier, 0)
+    asked = np.zeros((len(wanted), settings.shards * width), np.int32)
+    member, nth = np.nonzero(wanted >= 0)
+    asked[member, place[member, nth]] = row[member, nth]
+    axes = members.vmapped_axes
+    leaves = read(lambda buffer: rows.read_rows(buffer, pool, asked.reshape(*axes, -1)))
+    leaves = [np.asarray(x).reshape(asked.shape + x.shape[len(axes) + 1 :]) for x in leaves]
+    return [x[np.arange(len(wanted))[:, None], place] for x in leaves]
+
+
+class MemorySink:
+    """A memory as a `Sink`. To write, the caller holds `access.exclusive`."""
+
+    def __init__(self, memory: ReplayMemory) -> None:
+        self._memory, self._like = memory, access.like(memory)
+        self.members, self.pools = Members.of(self._like), rows.settings(self._like)
+
+    def read(self, op: Callable[[Buffer], Any]) -> Any:
+        return access.read(self._memory, op)
+
+    def write(self, change: Change) -> None:
+        access.write(self._memory, change)
+
+    def counting(self, pool: int, added: int) -> contextlib.AbstractContextManager[None]:
+        return access.refilling(self._memory, pool, added)
+
+    @contextlib.contextmanager
+    def filling(self, pool: int) -> Iterator[None]:
+        """If the rows stop coming, end the episodes that they began, and say what has arrived."""
+        before, names = self._memory.added, rows.pool_names(self._like)
+        try:
+            yield
+        except BaseException as error:
+            if self.pools[pool].tracks_episodes:
+                self._memory.end_episodes(pool=names[pool] if names else None)
+            error.add_note(
+                f"The memory is usable. It has taken the first {self._memory.added - before:,} "
+                f"rows after what it held, and its episodes have been ended."
             )
-        self._spec, self._leaves = new.stored, matched(old.stored, new.stored)
-        # These leaves end an episode only in the target.
-        flags = {self._leaves[i] for i in new.end_leaves or ()} - {*(old.end_leaves or ())}
-        self.totals = self._ask(rows.read_totals)
-        cursors = self._ask(rows.read_cursors)
-        marks = self._ask(rows.read_marks, tuple(sorted(flags)))
-        self.held: list[Held] = []
-        # By member and position: the shard, the row of its table, and the row where the example
-        # starts that the row belongs to.
-        self._places: list[tuple[np.ndarray, ...]] = []
-        for member in range(math.prod(self._axes)):
-            self._add_member(*jax.tree.map(lambda x, i=member: x[i], (cursors, marks)))
-
-    def _add_member(self, cursors: rows.Cursors, marks: rows.Marks) -> None:
-        old = self.settings
-        is_held = np.arange(len(marks.row), dtype=np.int32) < cursors.held[:, None]
-        shard = (np.arange(old.lanes) // old.num_envs).astype(np.uint16).repeat(cursors.held)
-        marks = rows.Marks(*(x.T[is_held] for x in marks))
-        if old.storage == "items" and old.shards > 1:
-            # Shards have no common clock, so items of the same age take turns.
-            age = np.cumsum(cursors.held)[shard] - np.arange(len(shard))
-            order = np.lexsort((shard, -age))
-            shard, marks = shard[order], rows.Marks(*(x[order] for x in marks))
-        start = marks.row
-        if old.reach.span > 1 and old.has_priorities:  # A row belongs to the latest window over it.
-            at = np.arange(len(start), dtype=np.int32)
-            latest = np.maximum.accumulate(np.where(marks.starts, at, -old.reach.span))
-            start = start[np.where(at - latest < old.reach.span, latest, at)]
-        self.held.append(Held(cursors, marks.kind, marks.flagged, marks.continues))
-        self._places.append((shard, marks.row, start))
-
-    def data(self, positions: np.ndarray) -> PyTree:
-        found = jax.tree.leaves(self._at(positions, lambda b, i, row, _: rows.read_data(b, i, row)))
-        leaves = []
-        for i, new in zip(self._leaves, self._spec.leaves, strict=True):
-            x, name = found[i], label("source", new.path)
-            if x.dtype != new.dtype:
-                if is_key(x.dtype) or is_key(new.dtype):
-                    raise TypeError(f"{name} is {x.dtype}, but the target's {new.dtype}.")
-                x[positions < 0] = 0
-                x = typed(x, new.dtype, name)
-            leaves.append(x)
-        return self._spec.unflatten(leaves)
-
-    def priorities(self, positions: np.ndarray) -> Priorities:
-        return self._at(positions, rows.read_priorities)
-
-    def _at(self, positions: np.ndarray, op: Callable[..., Any]) -> Any:
-        """`op(buffer, pool, rows, starts)` for these positions. Each shard gets only its own."""
-        flat, shards = positions.reshape(len(positions), -1), self.settings.shards
-        member, nth = np.nonzero(flat >= 0)
-        found = [[x[at[at >= 0]] for x in own] for at, own in zip(flat, self._places, strict=True)]
-        shard, *wanted = map(np.concatenate, zip(*found, strict=True))
-        place = np.broadcast_to(np.arange(flat.shape[1]), flat.shape).copy()  # in what is asked
-        width = flat.shape[1]
-        if shards > 1:
-            owns = np.zeros((*flat.shape, shards), bool)
-            owns[member, nth, shard] = True
-            earlier = owns.cumsum(1)[member, nth, shard] - 1
-            width = rounded_up(int(earlier.max(initial=0)) + 1)
-            place[flat < 0], place[member, nth] = 0, shard.astype(int) * width + earlier
-        asked = np.zeros((2, len(flat), shards * width), np.int32)
-        asked[:, member, place[member, nth]] = wanted
-        answer = self._ask(op, *asked.reshape(2, *self._axes, -1))
-        at = np.arange(len(flat))[:, None], place
-        return jax.tree.map(lambda x: x[at].reshape(positions.shape + x.shape[2:]), answer)
-
-    def _ask(self, op: Callable[..., Any], *args: Any) -> Any:
-        """`op(buffer, pool, *args)` on the host, with the vmapped axes merged into one."""
-
-        def fetched(x: jax.Array) -> Any:
-            shape = (math.prod(self._axes), *x.shape[len(self._axes) :])
-            if not is_key(x.dtype):
-                return np.asarray(x).reshape(shape)
-            words: Any = np.asarray(jax.random.key_data(x))
-            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(x)).reshape(shape)
-
-        return jax.tree.map(fetched, self._read(lambda buffer: op(buffer, self._pool, *args)))
+            raise

@@ -9,6 +9,7 @@ newest rows cannot be drawn yet, and the oldest no longer once their earlier row
 In between, the view can rule a row out. Lanes lie one after another in the table.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -97,7 +98,7 @@ class Lanes(Layout):
     episodes: Episodes
     view: Any  # a View
     num_open: Array  # int32[env]
-    # Only during `place_in`: int32[env], the lanes to which the arrays with that axis belong.
+    # Only during `within`: int32[env], the lanes to which the arrays with that axis belong.
     chosen: Array | None = None
 
     @classmethod
@@ -214,9 +215,13 @@ class Lanes(Layout):
 
     def place_in(self, envs: Array, items: PyTree, shape: Shape, mask: Array) -> Placement:
         """`place` for the lanes `envs`, which are distinct, or NOWHERE and masked out."""
+        return self.within(envs, lambda some: some.place(items, shape, mask, None))
+
+    def within(self, envs: Array, write: Callable[["Lanes"], Placement]) -> Placement:
+        """Make a `write` to the lanes `envs`, as if there were no others."""
         cursors = jax.tree.map(lambda x: take(x, envs), self._cursors)
         some = self._with_cursors(*cursors).replace(chosen=jnp.where(envs == NOWHERE, 0, envs))
-        placed: Any = some.place(items, shape, mask, None)
+        placed: Any = write(some)
         cursors = jax.tree.map(lambda x, y: put(x, envs, y), self._cursors, placed.layout._cursors)
         lanes = placed.layout._with_cursors(*cursors).replace(chosen=None)
         return placed._replace(layout=lanes, changes=placed.changes._replace(lanes=envs))

@@ -33,11 +33,14 @@ def test_stats():
         "added": 4,
         "rejected_priorities": 1,
         "effective_size": 20**2 / (2**2 + 4**2 + 7**2 + 7**2),
+        "drawn_age": (2 * 3 + 4 * 2 + 7 * 1) / 20,
+        "default_priority": 7,
         "mean_priority": 5,
         "max_priority": 7,
     }
     assert_close(holding([2, -4, 7, np.nan]).stats(), wanted)  # the last gets the default, 7
-    assert not any(jr.item_buffer(0, 4, sampler=LINEAR).stats().values())
+    empty = jr.item_buffer(0, 4, sampler=LINEAR).stats()
+    assert empty.pop("default_priority") == 1 and not any(empty.values())
 
 
 def test_contents_age_and_index_of_after_a_wrap():

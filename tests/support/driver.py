@@ -292,11 +292,13 @@ class Run:
         # With an empty shard, the chances are those among the valid rows of a batch.
         chances = np.array([p for p in self.probability.values() if p])
         squares = np.sum((chances / chances.sum()) ** 2) if chances.size else 0
+        ages = [self.examples[id].age for id, p in self.probability.items() if p]
         wanted = {
             "size": len(self.examples),
             "added": sum(model.added for model in self.models.values()),
             "rejected_priorities": sum(model.rejected for model in self.models.values()),
             "effective_size": squares and 1 / squares,
+            "drawn_age": np.average(ages, weights=chances) if ages else 0,
             "mean_priority": np.mean(priorities),
             "max_priority": max(priorities),
             "default_priority": max(model.default() for model in self.models.values()),

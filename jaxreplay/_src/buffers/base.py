@@ -381,8 +381,8 @@ class Buffer:
         """Scalars to log. It takes a pass over the buffer.
 
         They are `size`, `added`, `rejected_priorities`, `mean_priority`, `max_priority`,
-        `default_priority`, which a new example would get, and `effective_size`: 1 over the sum of
-        the squared probabilities.
+        `default_priority`, which a new example would get, `effective_size`, which is 1 over the sum
+        of the squared probabilities, and `drawn_age`, the mean `age` of a drawn example.
         """
         self._require("stats")
         counts = {name: getattr(self, name) for name in ("size", "added", "rejected_priorities")}

@@ -1,5 +1,7 @@
 """Figures about a buffer's contents, to log."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -8,15 +10,29 @@ from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.routing import Router
 
 
+class Census(NamedTuple):
+    """An element for each slot of a core. No data is read for it."""
+
+    age: Array  # int32; -1 where the slot is closed
+    probability: Array  # float32, within the core
+    priority: Array  # float32
+
+
+def census(core: Core) -> Census:
+    index, size = core.everything(), jnp.maximum(core.size, 1).astype(jnp.float32)
+    probability = core.selector.all_ratios(core.layout.population) / size
+    return Census(core.age(index), probability, core.priorities(index))
+
+
 def _summary(core: Core) -> dict[str, Array]:
     """One core's figures, each with an axis of one along which cores and shards are joined."""
-    size, population = jnp.maximum(core.size, 1).astype(jnp.float32), core.layout.population
-    priorities = core.priorities(core.everything())
+    (age, probability, priority), size = census(core), core.size.astype(jnp.float32)
     figures = {
-        "size": core.size.astype(jnp.float32),
-        "squares": ((core.selector.all_ratios(population) / size) ** 2).sum(),
-        "mean": (priorities / size).sum(),
-        "max": priorities.max(),
+        "size": size,
+        "squares": (probability**2).sum(),
+        "age": (probability * age.astype(jnp.float32)).sum(),
+        "mean": (priority / jnp.maximum(size, 1)).sum(),
+        "max": priority.max(),
         "default": core.default_priority,
     }
     return jax.tree.map(lambda x: x[None], figures)
@@ -35,6 +51,7 @@ def _joined(router: Router, each: dict[str, Array]) -> dict[str, Array]:
     return {
         # An empty shard's rows are invalid, so the probabilities may sum to less than 1.
         "effective_size": share.sum() ** 2 / jnp.where(squares > 0, squares, 1),
+        "drawn_age": (share * each["age"]).sum() / jnp.where(squares > 0, share.sum(), 1),
         "mean_priority": (each["size"] / jnp.maximum(each["size"].sum(), 1) * each["mean"]).sum(),
         "max_priority": each["max"].max(),
         "default_priority": each["default"].max(),

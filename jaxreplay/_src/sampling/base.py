@@ -85,7 +85,7 @@ class Selector(struct.PyTreeNode):
         )
 
     def all_ratios(self, population: Population) -> Array:
-        """float32[slots]: the open slots' ratios, padded with zeros. Their order is free."""
+        """float32[slots]: each slot's ratio, or 0 if it is closed."""
         slots = iota(population.num_slots)
         return jnp.where(population.is_open(slots), self.ratio(slots, population), 0)
 

@@ -116,10 +116,6 @@ class RankSelector(Prioritized):
     def ratio(self, slots: Array, population: Population) -> Array:
         return self._ratio(self.index.rank(slots), population)
 
-    def all_ratios(self, population: Population) -> Array:
-        ranks = iota(population.num_slots)
-        return jnp.where(ranks < population.size, self._ratio(ranks, population), 0)
-
     def least_ratio(self, population: Population) -> Array:
         return self._ratio(jnp.maximum(population.size - 1, 0)[None], population)[0]
 

@@ -107,5 +107,4 @@ if __name__ == "__main__":
     for name in CASES:
         if not (folder / name).exists():
             jr.save(folder / name, with_history(name))
-            (folder / name / "jaxreplay.lock").unlink(missing_ok=True)
             np.savez_compressed(folder / f"{name}.npz", **future(name, with_history(name)))

@@ -20,7 +20,6 @@ from jax.sharding import AxisType
 import jaxreplay as jr
 from jaxreplay._src.buffers.members import Members
 from jaxreplay._src.checkpoints import tables
-from jaxreplay._src.checkpoints.checkpoint import Outside, load_split, save_split
 from tests.saving.checkpoint_cases import (
     CASES,
     FIXTURES,
@@ -204,23 +203,53 @@ def test_seeds_spread_over_a_mesh_stay_spread(kind, tmp_path):
     assert all(x.sharding.is_equivalent_to(by_seed, x.ndim) for x in jax.tree.leaves(loaded))
 
 
-def test_leaves_on_the_host_go_to_and_from_an_ordinary_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "CHUNK_BYTES", 30)
-    items = {"a": np.arange(12).astype(jnp.bfloat16).reshape(6, 2), "b": np.arange(6)}
-    whole = jr.item_buffer(row(items, 0), 6).add(items)
-    small = jr.item_buffer({"a": None, "b": 0}, 6).add(items | {"a": None})
-    column = np.memmap(tmp_path / "column", np.uint16, "w+", shape=(6, 2)).view(jnp.bfloat16)
+def discounting(gamma, capacity=8):
+    step = jr.Step(0, 0, 0.0, False, False)
+    return jr.transition_buffer(step, capacity, num_envs=2, autoreset="next_step", gamma=gamma)
 
-    save_split(tmp_path / "split", small, Outside(whole, [{0: items["a"]}]), {"keys": 3})
-    assert bits(jr.load(tmp_path / "split", whole)) == bits(whole)
-    loaded, notes = load_split(tmp_path / "split", small.clear(), Outside(whole, [{0: column}]))
-    assert (bits((loaded, column)), notes) == (bits((small, items["a"])), {"keys": 3})
 
-    column[:], last = 7, max(tmp_path.glob("split/*/rows-1/c.*"))
-    last.write_bytes(last.read_bytes()[::-1])
-    with pytest.raises(ValueError, match="damaged"):
-        load_split(tmp_path / "split", small, Outside(whole, [{0: column}]))
-    assert (column == 7).all()
+WRAPPERS = {
+    "single": discounting,
+    "vmapped": lambda gamma: jax.vmap(discounting)(jnp.array([0.5, gamma])),
+    "mixed": lambda gamma: jr.mixture({x: discounting(gamma) for x in "ab"}, {"a": 1, "b": 1}),
+    "sharded": lambda gamma: jr.sharded(
+        lambda _, capacity: discounting(gamma, capacity), None, 16, mesh=make_mesh((2,))
+    ),
+}
+
+
+@pytest.mark.first_is_quick
+@pytest.mark.portable
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_another_gamma_is_refused_unless_it_is_abstract(wrapper, tmp_path):
+    make = WRAPPERS[wrapper]
+    jr.save(tmp_path, saved := make(0.9))
+    for like in (make(0.999), lambda: make(0.999)):
+        with pytest.raises(ValueError, match=r"0\.9 ?]? in the checkpoint but .*0\.999.*transfer"):
+            jr.load(tmp_path, like)
+    for like in (saved, lambda: make(np.float64(0.9)), jax.eval_shape(lambda: make(0.999))):
+        assert bits(jr.load(tmp_path, like)) == bits(saved)
+
+
+def test_a_function_as_like_takes_no_memory(tmp_path):
+    """A buffer of a terabyte could not be made."""
+    step = jr.Step(jax.ShapeDtypeStruct((2**20,), np.uint8), 0, 0.0, False, False)
+    jr.save(tmp_path, discounting(0.9))
+    with pytest.raises(ValueError, match="capacity is 8 in the checkpoint but 1048576"):
+        jr.load(
+            tmp_path, lambda: jr.transition_buffer(step, 2**20, num_envs=2, autoreset="next_step")
+        )
+
+
+def test_a_function_as_like_may_look_at_values(tmp_path):
+    jr.save(tmp_path, jr.item_buffer(0, 5).add(np.full(5, 1)))
+    assert jr.load(tmp_path, lambda: jr.item_buffer(0, int(jnp.ones(5).sum()))).size == 5
+
+
+def test_a_donated_buffer_serves_as_like(tmp_path):
+    jr.save(tmp_path, buffer := discounting(0.5))
+    jax.tree.map(lambda x: x.delete(), buffer)
+    assert jr.load(tmp_path, buffer).gamma == 0.5
 
 
 def like(example=lambda step: step, capacity=18, **changes):
@@ -252,8 +281,8 @@ def test_misuse(tmp_path):
         jax.jit(lambda b: jr.save(tmp_path, b))(buffer)
     with pytest.raises(TypeError, match="after the path, must be a buffer"):
         jr.save(buffer, tmp_path)
-    with pytest.raises(ValueError, match="is a URL"):
-        jr.save("gs://bucket/replay", buffer)
+    with pytest.raises(TypeError, match="a buffer or a function that makes one, got int"):
+        jr.load(tmp_path, lambda: 3)
     (tmp_path / "file").touch()
     with pytest.raises(NotADirectoryError, match="a checkpoint is a folder"):
         jr.save(tmp_path / "file", buffer)

@@ -1,9 +1,10 @@
 """A checkpoint's files under damage, crashes, neighbours and other saves."""
 
+import errno
 import json
 import os
-import platform
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
-from jaxreplay._src.checkpoints import content, folders
+from jaxreplay._src.checkpoints import folders, reader
 from tests.saving.checkpoint_cases import FIXTURES, abstract
 from tests.support.pages import ROOT
 
@@ -73,7 +74,7 @@ def test_any_truncated_or_missing_file_is_named(format, tmp_path):
     shutil.copytree(FIXTURES / "format1" / "transitions", tmp_path, dirs_exist_ok=True)
     if format == 2:
         jr.save(tmp_path, jr.load(tmp_path, like))
-    files = [x for x in tmp_path.rglob("*") if x.is_file() and x.suffix != ".lock"]
+    files = [x for x in tmp_path.rglob("*") if x.is_file()]
     assert len(files) > 3
     for file in files:
         intact = file.read_bytes()
@@ -176,21 +177,19 @@ def test_saves_take_turns_and_loads_go_on_meanwhile(tmp_path):
 
 def test_a_load_that_a_save_overtakes_starts_again(tmp_path, monkeypatch):
     jr.save(tmp_path, full_of(1))
-    real = content._open
+    real = reader.restored
 
     def overtaken(*args):
-        opened = real(*args)
         monkeypatch.undo()
         jr.save(tmp_path, full_of(2))
-        return opened
+        return real(*args)
 
-    monkeypatch.setattr(content, "_open", overtaken)
+    monkeypatch.setattr(reader, "restored", overtaken)
     assert value_at(tmp_path) == 2
 
 
 def test_loading_writes_nothing(tmp_path):
     jr.save(tmp_path, full_of(1))
-    (tmp_path / "jaxreplay.lock").unlink(missing_ok=True)
     before, everything = listing(tmp_path), [tmp_path, *tmp_path.rglob("*")]
     for path in everything:
         path.chmod(0o555)
@@ -203,7 +202,7 @@ def test_loading_writes_nothing(tmp_path):
 
 @pytest.mark.parametrize(
     ("path", "reason"),
-    [("runs\\replay", "backslash"), (Path("s3://bucket") / "replay", "URL"), ("gs://b/x", "URL")],
+    [("runs\\replay", "backslash"), (Path("memory://a") / "replay", "URL"), ("nosuch://b", "URL")],
 )
 def test_a_path_that_would_lead_elsewhere_is_refused(path, reason, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -216,37 +215,110 @@ def test_a_path_that_would_lead_elsewhere_is_refused(path, reason, tmp_path, mon
 
 
 def test_a_checkpoint_in_a_local_folder_that_looks_like_a_url_still_loads(tmp_path, monkeypatch):
-    jr.save(tmp_path / "s3:" / "bucket", full_of(3))
+    jr.save(tmp_path / "memory:" / "bucket", full_of(3))
     monkeypatch.chdir(tmp_path)
-    assert value_at(Path("s3://bucket")) == 3
+    assert value_at(Path("memory://bucket")) == 3
 
 
-# A seccomp filter makes this one process's calls of flock, and of fcntl for locks, fail with
-# ENOSYS. Each instruction is (operation, jump if true, jump if false, operand).
-WITHOUT_LOCKS = """
-import ctypes, errno, struct, sys
-LOAD, IF_EQUAL, RETURN, FLOCK, FCNTL = 0x20, 0x15, 0x06, 73, 72
-program = [
-    (LOAD, 0, 0, 0), (IF_EQUAL, 7, 0, FLOCK), (IF_EQUAL, 0, 5, FCNTL), (LOAD, 0, 0, 24),
-    *((IF_EQUAL, 4 - i, 0, command) for i, command in enumerate([6, 7, 37, 38])),
-    (RETURN, 0, 0, 0x7FFF0000), (RETURN, 0, 0, 0x50000 | errno.ENOSYS),
-]
-code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *x) for x in program))
-prctl, header = ctypes.CDLL(None).prctl, struct.pack("HP", len(program), ctypes.addressof(code))
-if prctl(38, 1, 0, 0, 0) or prctl(22, 2, header, 0, 0):
-    sys.exit(77)
-import pathlib, jaxreplay as jr, numpy as np
-folder = pathlib.Path(sys.argv[1])
-for value in 1, 2:
-    jr.save(folder / "saved", jr.item_buffer(0, 5).add(np.full(5, value)))
-jr.ReplayMemory(jr.item_buffer, np.zeros(64), 4, store=folder / "store")
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK])
+def test_a_save_needs_no_locks_of_the_file_system(code, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    for name in "flock", "lockf":
+        monkeypatch.setattr(f"fcntl.{name}", refuse)
+    jr.save(tmp_path, full_of(1))
+    jr.save(tmp_path, full_of(2))
+    assert value_at(tmp_path) == 2
+
+
+HOLDER = """
+import socket, sys
+socket.gethostname = lambda: "another-node"
+import filelock
+with filelock.SoftFileLease(sys.argv[1], lease_duration=1.0):
+    print("held", flush=True)
+    sys.stdin.read()
 """
 
 
-@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="seccomp")
-def test_a_file_system_without_locks(tmp_path):
-    command = [sys.executable, "-c", WITHOUT_LOCKS, tmp_path]
-    result = subprocess.run(command, env=ON_CPU, cwd=ROOT, timeout=240)
-    if result.returncode == 77:
-        pytest.skip("this kernel has no seccomp")
-    assert result.returncode == 0 and value_at(tmp_path / "saved") == 2
+def test_a_save_waits_for_another_node_until_that_is_killed(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(folders, "LEASE_SECONDS", 1.0)
+    jr.save(tmp_path, full_of(1))
+    command = [sys.executable, "-c", HOLDER, tmp_path / "jaxreplay.lease"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        handler = signal.signal(signal.SIGALRM, interrupt)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.5)
+            with pytest.raises(KeyboardInterrupt):
+                jr.save(tmp_path, full_of(2))
+        finally:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            signal.signal(signal.SIGALRM, handler)
+            holder.kill()
+    assert value_at(tmp_path) == 1 and (tmp_path / "jaxreplay.lease").exists()
+    jr.save(tmp_path, full_of(3))
+    assert value_at(tmp_path) == 3
+
+
+@pytest.mark.parametrize("moment", ["_sweep", "commit", "_checksum"])
+def test_a_handler_saves_in_the_middle_of_a_save(moment, tmp_path, monkeypatch):
+    memory, real, seen = jr.ReplayMemory(lambda: full_of(3)), getattr(folders, moment), []
+
+    def save(*_):
+        memory.save(tmp_path)
+        seen.append(value_at(tmp_path))
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+        return real(*args)
+
+    jr.save(tmp_path, full_of(1))
+    monkeypatch.setattr(folders, moment, interrupted)
+    handler = signal.signal(signal.SIGUSR1, save)
+    try:
+        jr.save(tmp_path, full_of(2))
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+    assert (seen, value_at(tmp_path), len(subfolders(tmp_path))) == ([3], 2, 1)
+
+
+def test_a_save_whose_files_another_writer_removed_commits_nothing(monkeypatch):
+    """Without a lease, as in an object store, another process takes it for a killed one."""
+    path, real = "memory://two-writers", folders.commit
+
+    def overtaken(*args):
+        monkeypatch.undo()
+        monkeypatch.setattr(folders, "_unfinished", set())
+        jr.save(path, full_of(2))
+        real(*args)
+
+    monkeypatch.setattr(folders, "commit", overtaken)
+    with pytest.raises(OSError, match="one process save there at a time"):
+        jr.save(path, full_of(1))
+    assert value_at(path) == 2
+
+
+def test_a_file_url_and_its_folder_are_one_checkpoint(tmp_path):
+    jr.save((tmp_path / "a b").as_uri(), full_of(1))
+    assert value_at(tmp_path / "a b") == 1
+    assert value_at({"driver": "file", "path": str(tmp_path / "a b")}) == 1
+
+
+@pytest.mark.slow
+def test_an_s3_server_of_our_own():
+    """It runs in a network namespace with only loopback, and with made-up credentials."""
+    pytest.importorskip("moto")
+    if not shutil.which("unshare") or subprocess.run(["unshare", "-rn", "true"]).returncode:
+        pytest.skip("there are no network namespaces here")
+    unset = ("aws_", "http_proxy", "https_proxy", "all_proxy")
+    env = {name: x for name, x in ON_CPU.items() if not name.lower().startswith(unset)}
+    env |= {"AWS_ACCESS_KEY_ID": "made-up", "AWS_SECRET_ACCESS_KEY": "made-up"}
+    env |= {"AWS_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"}
+    command = [ROOT / ".ci" / "loopback", sys.executable, "-m", "tests.saving.s3_worker"]
+    subprocess.run(command, env=env, cwd=ROOT, timeout=240, check=True)

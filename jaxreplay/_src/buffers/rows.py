@@ -23,6 +23,8 @@ from jaxreplay._src.inputs.signature import Autoreset, Padding, Stacks
 from jaxreplay._src.inputs.spec import Shape, Spec
 from jaxreplay._src.records import Index, PyTree
 from jaxreplay._src.sampling.base import sampler_from_settings as sampler_from_settings
+from jaxreplay._src.sampling.blend import Blend as Blend
+from jaxreplay._src.sampling.custom import Custom as Custom
 from jaxreplay._src.storage.episodes import OBS_ONLY as OBS_ONLY
 from jaxreplay._src.storage.episodes import ORDINARY as ORDINARY
 from jaxreplay._src.storage.episodes import TERMINAL as TERMINAL
@@ -206,6 +208,12 @@ def tables(buffer: Buffer) -> list[Any]:
 def with_tables(buffer: B, tables: list[Any]) -> B:
     cores = (x.replace(table=table) for x, table in zip(buffer._router.cores, tables, strict=True))
     return buffer._with(buffer._router.replace(cores=tuple(cores)))
+
+
+def gammas(buffer: Buffer) -> list[Any]:
+    """Each pool's leaf that holds gamma, for all its members, or None if it has no transitions."""
+    views = (getattr(core.layout, "view", None) for core in buffer._router.cores)
+    return [getattr(view, "gamma", None) for view in views]
 
 
 def ring(buffer: Buffer) -> Ring:

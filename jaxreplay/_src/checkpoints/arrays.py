@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,13 +11,15 @@ import tensorstore as ts
 from jax import Array
 from jax.sharding import Sharding
 
+from jaxreplay._src.checkpoints.locations import Location, brief, failing
 from jaxreplay._src.inputs.casts import DType
 from jaxreplay._src.inputs.spec import Shape
+from jaxreplay._src.xla.arrays import ceil_div
 
 _CODECS = [{"name": "bytes"}, {"name": "zstd", "configuration": {"level": 1}}, {"name": "crc32c"}]
-# Every chunk is written, so that a missing one is an error rather than zeros.
+# A chunk of zeros is written too, so that reading a missing one can be an error.
 _STRICT = {"store_data_equal_to_fill_value": True, "fill_missing_data_reads": False}
-_FORMAT_1_CACHE_BYTES = 2**27  # its chunks are larger than our slices, and should be decoded once
+_CACHE_BYTES = 2**27  # of decoded chunks, for reads that are smaller than a chunk
 
 
 def _bits(dtype: DType) -> np.dtype:
@@ -27,47 +28,22 @@ def _bits(dtype: DType) -> np.dtype:
     return np.dtype(f"u{dtype.itemsize}") if narrow else dtype
 
 
-def _kvstore(folder: Path) -> dict[str, Any]:
-    # Some file systems have no locks. Ours are not needed: each chunk has one writer, and a file
-    # is still replaced in one step.
-    unlocked = {"file_io_locking": {"mode": "none"}}
-    return {"driver": "file", "path": f"{folder.as_posix()}/", **unlocked}
-
-
 @contextlib.contextmanager
-def _writing(where: Path) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:  # which TensorStore raises for a full disk too
-        raise OSError(f"cannot write to {where}: {_brief(error)}") from error
-
-
-@contextlib.contextmanager
-def _reading(where: Path) -> Iterator[None]:
+def _reading(where: Location) -> Iterator[None]:
     try:
         yield
     except (ValueError, IndexError) as error:
-        raise ValueError(f"{where} is damaged or unreadable: {_brief(error)}") from error
-
-
-def _brief(error: Exception) -> str:
-    return str(error).partition(" [")[0]  # the rest locates it in TensorStore's source
-
-
-def write_file(file: Path, text: str) -> None:
-    """Replace a file in one step, and durably."""
-    with _writing(file):
-        ts.KvStore.open(_kvstore(file.parent)).result().write(file.name, text).result()
+        raise ValueError(f"{where} is damaged or unreadable: {brief(error)}") from error
 
 
 class ArrayFile(NamedTuple):
     """One array in a checkpoint."""
 
     tensor: Any  # a TensorStore
-    path: Path
+    path: Location
 
     @classmethod
-    def create(cls, path: Path, shape: Shape, dtype: DType, chunk: Shape) -> Self:
+    def create(cls, path: Location, shape: Shape, dtype: DType, chunk: Shape) -> Self:
         """Every process of a distributed run may create the same store."""
         metadata = {
             "shape": shape,
@@ -76,9 +52,9 @@ class ArrayFile(NamedTuple):
             "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
             "codecs": _CODECS,
         }
-        spec = {"driver": "zarr3", "kvstore": _kvstore(path), "metadata": metadata, **_STRICT}
-        with _writing(path):
-            return cls(ts.open(spec, create=True, open=True).result(), path)
+        spec = {"driver": "zarr3", "metadata": metadata, **_STRICT}
+        with failing(f"write to {path}"):
+            return cls(ts.open(spec, kvstore=path.store, create=True, open=True).result(), path)
 
     def write(self, x: Array | np.ndarray, at: tuple[slice, ...] = ()) -> list[Any]:
         """Start to write this process's part of `x` to the region `at`. Returns the futures.
@@ -106,6 +82,11 @@ class ArrayFile(NamedTuple):
     def read(self, at: tuple[slice, ...] = (), index: tuple[slice, ...] = ()) -> np.ndarray:
         with _reading(self.path):
             return self._region(at, index).read().result()
+
+    def take(self, member: tuple[int, ...], rows: np.ndarray) -> np.ndarray:
+        """Some `rows` of one member, which are numbered along the axis after the members'."""
+        with _reading(self.path):
+            return self.tensor[member].translate_to[0][rows].read().result()
 
     def onto(
         self,
@@ -135,16 +116,33 @@ class ArrayFile(NamedTuple):
                     f"it holds {dtype}{list(shape)}, but the manifest implies "
                     f"{like.dtype}{list(like.shape)}"
                 )
+        return self
+
+    def all_stored(self) -> Self:
+        with _reading(self.path):
             if not self.tensor.storage_statistics(query_fully_stored=True).result().fully_stored:
                 raise ValueError("some of its chunks are missing")
         return self
+
+    @property
+    def chunk(self) -> Shape:
+        """The shape of a chunk. A scalar, or an array that was made in memory, is a single one."""
+        chunk = self.tensor.chunk_layout.read_chunk.shape
+        return chunk if chunk and all(chunk) else self.tensor.shape
+
+    def regions(self) -> Iterator[tuple[str, tuple[slice, ...]]]:
+        """The name of each chunk's file, whether or not it was written, and the part it holds."""
+        chunk = self.chunk
+        for at in np.ndindex(*map(ceil_div, self.tensor.shape, chunk)):
+            region = tuple(slice(i * n, (i + 1) * n) for i, n in zip(at, chunk, strict=True))
+            yield ".".join(["c", *map(str, at)]), region
 
 
 class Writes(contextlib.AbstractContextManager["Writes"]):
     """Lets each group of writes overlap the next. None outlives the block, even if one fails."""
 
     def __init__(self) -> None:
-        self._running: list[tuple[Path, Any]] = []
+        self._running: list[tuple[Location, Any]] = []
 
     def start(self, group: list[tuple[ArrayFile, Any, tuple[slice, ...]]]) -> None:
         """Start to write each array to its region of a file, and wait for the earlier group."""
@@ -153,7 +151,7 @@ class Writes(contextlib.AbstractContextManager["Writes"]):
             self._running += [(store.path, future) for future in store.write(x, at)]
         for _ in range(earlier):
             path, future = self._running[0]
-            with _writing(path):
+            with failing(f"write to {path}"):
                 future.result()
             del self._running[0]
 
@@ -164,23 +162,26 @@ class Writes(contextlib.AbstractContextManager["Writes"]):
             self.start([])
 
 
-def open_all(folder: Path, names: list[str]) -> dict[str, ArrayFile]:
-    specs = {x: {"driver": "zarr3", "kvstore": _kvstore(folder / x)} for x in names}
-    return _open(folder, specs, ts.Context())
+def open_all(folder: Location, names: list[str], cached: bool) -> dict[str, ArrayFile]:
+    stores = {name: (folder / name).store for name in names}
+    return _open(folder, "zarr3", stores, _CACHE_BYTES if cached else 0)
 
 
-def open_format_1(folder: Path) -> dict[str, ArrayFile]:
-    """The arrays that Orbax wrote: Zarr 2, inside one OCDBT database."""
-    database = {"driver": "ocdbt", "base": _kvstore(folder)}
+def open_format_1(folder: Location) -> dict[str, ArrayFile]:
+    """The arrays that Orbax wrote: Zarr 2 in one OCDBT database, in chunks larger than ours."""
     with _reading(folder):
-        keys = [key.decode() for key in ts.KvStore.open(database).result().list().result()]
+        base = folder.store.spec(retain_context=True)
+        database = ts.KvStore.open({"driver": "ocdbt", "base": base}).result()
+        keys = [key.decode() for key in database.list().result()]
     names = [key.removesuffix("/.zarray") for key in keys if key.endswith("/.zarray")]
-    specs = {x: {"driver": "zarr", "kvstore": database | {"path": x}} for x in names}
-    cache = {"cache_pool": {"total_bytes_limit": _FORMAT_1_CACHE_BYTES}}
-    return _open(folder, specs, ts.Context(cache))
+    return _open(folder, "zarr", {name: database + f"{name}/" for name in names}, _CACHE_BYTES)
 
 
-def _open(folder: Path, specs: dict[str, Any], context: Any) -> dict[str, ArrayFile]:
+def _open(
+    folder: Location, driver: str, stores: dict[str, Any], cache_bytes: int
+) -> dict[str, ArrayFile]:
+    context = ts.Context({"cache_pool": {"total_bytes_limit": cache_bytes}})
+    spec = {"driver": driver, "recheck_cached_data": False, **_STRICT}  # Its files never change.
     with _reading(folder):
-        opening = {x: ts.open(specs[x] | _STRICT, read=True, context=context) for x in specs}
+        opening = {x: ts.open(spec, kvstore=stores[x], read=True, context=context) for x in stores}
         return {x: ArrayFile(future.result(), folder / x) for x, future in opening.items()}

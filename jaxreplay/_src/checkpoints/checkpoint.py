@@ -1,44 +1,35 @@
-"""Saving and loading. docs/reference.md describes the format."""
+"""Saving and loading. docs/checkpoint_format.md describes the format."""
 
-import contextlib
-import os
-from collections.abc import Sequence
-from pathlib import Path
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, overload
 
 import jax
+import numpy as np
 
 from jaxreplay._src.buffers import rows
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.rows import Members
-from jaxreplay._src.checkpoints import containers, content, folders, formats
-from jaxreplay._src.checkpoints.folders import Manifest
+from jaxreplay._src.checkpoints.locations import PathLike as PathLike
 from jaxreplay._src.checkpoints.processes import Team
-from jaxreplay._src.checkpoints.rebuild import rebuild
-from jaxreplay._src.checkpoints.tables import Columns
-from jaxreplay._src.inputs.arguments import local_folder
+from jaxreplay._src.checkpoints.reader import Checkpoint, reading
+from jaxreplay._src.checkpoints.tables import table_reader
+from jaxreplay._src.checkpoints.writer import Notes as Notes
+from jaxreplay._src.checkpoints.writer import save_rows
+from jaxreplay._src.xla.arrays import from_key_bits
 
 B = TypeVar("B", bound=Buffer)
-PathLike = str | os.PathLike[str]
-Notes = dict[str, Any]  # JSON that is saved beside a buffer
-
-
-class Outside(NamedTuple):
-    """The leaves that a buffer keeps on the host. Its own tables lack them."""
-
-    like: Buffer  # the ordinary buffer that it stands for; may be abstract
-    columns: Sequence[Columns]  # for each pool; keys are kept as their bits
-
-    @classmethod
-    def nothing(cls, like: Buffer) -> "Outside":
-        return cls(like, [{}] * len(rows.tables(like)))
 
 
 def save(path: PathLike, buffer: Buffer) -> None:
-    """Write a buffer's content to the folder `path`, in a format that later releases can read.
+    """Write a buffer's content to `path`, in a format that later releases can read.
 
-    An earlier checkpoint at `path` stays loadable until this one is whole, and saves to one path
-    take turns. Call it outside `jit`, and in every process that holds a part of the buffer.
+    An earlier checkpoint at `path` stays loadable until this one is whole. Call it outside `jit`,
+    and in every process that holds a part of the buffer.
+
+    Args:
+        path: A folder, a URL such as `"s3://bucket/replay"`, or a dict that describes one of
+            TensorStore's key-value stores. In an object store, one process saves at a time.
+        buffer: Any buffer. Only the rows that it holds take time and room.
 
     Example:
         >>> import tempfile
@@ -48,24 +39,26 @@ def save(path: PathLike, buffer: Buffer) -> None:
         ...     int(jaxreplay.load(folder, like=buffer).size)
         1
     """
-    _check_buffer(buffer, "buffer")
-    save_split(path, buffer, Outside.nothing(buffer), {})
+    _check_buffer(buffer, "buffer, after the path, must be a buffer")
+    if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(buffer)):
+        raise TypeError("save needs a buffer with real contents. Call it outside jit and vmap.")
+    save_rows(path, buffer, table_reader(buffer), {}, quietly=False)
 
 
 @overload
-def load(path: PathLike, like: B) -> B: ...
+def load(path: PathLike, like: B | Callable[[], B]) -> B: ...
 @overload
 def load(path: PathLike, like: None = None) -> Buffer: ...
-def load(path: PathLike, like: Buffer | None = None) -> Buffer:
+def load(path: PathLike, like: Buffer | Callable[[], Buffer] | None = None) -> Buffer:
     """Read a checkpoint that `save` wrote. The run goes on bit for bit, and old indices work.
 
     Args:
-        path: The folder, which may be read-only.
-        like: A buffer made with the same arguments; what may be traced, such as alpha, gamma
-            and shares, comes from the file.
-            To spare its memory, pass `jax.eval_shape(make_buffer)`. Without it, the buffer is
-            rebuilt from the file, with dicts for any containers but dicts, lists and tuples. A
-            `Custom` sampler needs it, since no code is saved.
+        path: As for `save`. It may be read-only.
+        like: The function that makes the buffer, which is only traced and so takes no memory, or
+            such a buffer, whose devices the result gets. Its settings and gamma must be the
+            file's. Alpha, shares and a sampler's count and params come from the file.
+            Without `like`, the buffer is rebuilt from the file, with dicts for any containers but
+            dicts, lists and tuples. A `Custom` sampler needs it, since no code is saved.
 
     Raises:
         FileNotFoundError: There is no checkpoint, or one of its files is missing.
@@ -73,92 +66,98 @@ def load(path: PathLike, like: Buffer | None = None) -> Buffer:
 
     Example:
         >>> import tempfile
+        >>> def make_buffer():
+        ...     return jaxreplay.item_buffer({"x": 0}, 8)
         >>> with tempfile.TemporaryDirectory() as folder:
-        ...     jaxreplay.save(folder, jaxreplay.item_buffer({"x": 0}, 8).add({"x": 7}))
-        ...     buffer = jaxreplay.load(folder)
+        ...     jaxreplay.save(folder, make_buffer().add({"x": 7}))
+        ...     buffer = jaxreplay.load(folder, like=make_buffer)
         >>> buffer.peek(1).data["x"].tolist()
         [7]
     """
     if like is None:
-        return _load(_root(path, reading=True), None, None)[0]
-    _check_buffer(like, "like")
-    return load_split(path, like, Outside.nothing(like))[0]
+        team = Team.of(Checkpoint.open(path).rebuilt())
+        return reading(path, lambda checkpoint: checkpoint.load(checkpoint.rebuilt()), team)
+    buffer = target(like)
+
+    def read(checkpoint: Checkpoint) -> Buffer:
+        checkpoint.check(buffer)
+        return checkpoint.load(buffer)
+
+    return reading(path, read, Team.of(buffer))
+
+
+def target(like: B | Callable[[], B]) -> B:
+    """The buffer that `like` stands for. That of a function is abstract, but for its gammas."""
+    wanted = "like, after the path, must be a buffer or a function that makes one"
+    if not callable(like):
+        return _check_buffer(like, wanted)
+    make = jax.jit(lambda: _check_buffer(like(), wanted))
+    try:
+        abstract = make.eval_shape()
+    except jax.errors.JAXTypeError:  # The function looks at values, as `from_dataset` does.
+        return _check_buffer(like(), wanted)
+    if all(x is None for x in rows.gammas(abstract)):
+        return abstract
+    # JAX drops the computation of everything that is not returned.
+    real = jax.jit(lambda: rows.gammas(make()))()
+    by_identity = {id(x): gamma for x, gamma in zip(rows.gammas(abstract), real, strict=True)}
+    return jax.tree.map(lambda x: by_identity.get(id(x), x), abstract)
+
+
+def _check_buffer(buffer: Any, wanted: str) -> Any:
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"{wanted}, got {type(buffer).__name__}.")
+    return buffer
+
+
+class Outside(NamedTuple):
+    """The leaves that a buffer keeps on the host. Its own tables lack them."""
+
+    like: Buffer  # the ordinary buffer that it stands for; may be abstract
+    columns: Sequence[Mapping[int, np.ndarray]]  # for each pool, by position
+
+    @classmethod
+    def nothing(cls, like: Buffer) -> "Outside":
+        return cls(like, [{}] * len(rows.tables(like)))
 
 
 def save_split(
     path: PathLike, buffer: Buffer, outside: Outside, notes: Notes, quietly: bool = False
 ) -> None:
-    """`save`, for a buffer that may keep some leaves on the host.
+    """`save`, for a buffer that may keep some leaves on the host."""
 
-    If `quietly`, it shows no progress. A signal handler that saves may have interrupted the
-    user's own progress bar, and would wait for its lock forever.
-    """
-    root, like = _root(path, reading=False), outside.like
-    if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(buffer)):
-        raise TypeError("save needs a buffer with real contents. Call it outside jit and vmap.")
-    pools = rows.settings(like)
-    described = {
-        "settings": formats.settings(like),
-        "containers": [containers.describe(pool.example) for pool in pools],
-        "notes": notes,
-    } | ({} if pools[0].axis_name is None else {"axis": pools[0].axis_name})
+    def read(pool: int, start: int, n: int) -> list[Any]:
+        leaves = list(table_reader(buffer)(pool, start, n))
+        for i, column in sorted(outside.columns[pool].items()):
+            leaves.insert(i, column[start : start + n])
+        return leaves
 
-    team = Team.of(Members.of(buffer))
-    with contextlib.ExitStack() as turn:
-        with team.together():
-            name = turn.enter_context(folders.replacing(root)) if team.leads else ""
-        folder = root / team.gather(name)[0]
-        with team.together():
-            content.write(folder, buffer, like, outside.columns, quietly)
-        with team.together(), turn:
-            if team.leads:
-                folders.commit(folder, described)
+    save_rows(path, rows.with_tables(buffer, rows.tables(outside.like)), read, notes, quietly)
 
 
 def load_split(path: PathLike, buffer: B, outside: Outside) -> tuple[B, Notes]:
     """`load`, which overwrites the host's columns once the whole checkpoint has been verified."""
-    return _load(_root(path, reading=True), buffer, outside)
+
+    def read(checkpoint: Checkpoint) -> tuple[B, Notes]:
+        checkpoint.check(outside.like)
+        if not any(outside.columns):
+            return checkpoint.load(buffer), checkpoint.notes
+        checkpoint.verify()
+        tables = [rows.Table.zeros(x.spec, x.rows) for x in rows.tables(buffer)]
+        for pool, columns in enumerate(outside.columns):
+            for start, leaves in checkpoint.chunks(outside.like, pool):
+                at = start + np.arange(len(leaves[0]), dtype=np.int32)
+                for i, column in columns.items():
+                    column[at] = leaves[i]
+                small = [x for i, x in enumerate(leaves) if i not in columns]
+                tables[pool] = _write(tables[pool], at, small)
+        placed = jax.device_put(tables, rows.Members.of(buffer).placements(rows.tables(buffer)))
+        return rows.with_tables(checkpoint.bookkeeping(buffer), placed), checkpoint.notes
+
+    return reading(path, read, Team.of(buffer))
 
 
-def _load(root: Path, like: Any, given: Outside | None) -> tuple[Any, Notes]:
-    while True:
-        manifest = folders.read_manifest(root)
-        buffer = rebuild(root, manifest) if like is None else like
-        outside, team = given or Outside.nothing(buffer), Team.of(Members.of(buffer))
-        if like is not None:
-            _check_settings(root, manifest, outside.like)
-        try:
-            with team.together():
-                read = content.read(root, manifest, buffer, outside.like, outside.columns)
-        except (OSError, ValueError):
-            overtaken = folders.read_manifest(root)["folder"] != manifest["folder"]
-            if "True" in team.gather(str(overtaken)):  # A newer save has removed these files.
-                continue
-            raise
-        if len(set(team.gather(manifest["folder"]))) == 1:
-            return content.restore(buffer, read), manifest.get("notes", {})
-
-
-def _check_settings(root: Path, manifest: Manifest, like: Buffer) -> None:
-    saved, wanted = manifest["settings"], formats.settings(like)
-    if differences := formats.differences(saved, wanted):
-        raise ValueError(
-            f"{root} holds another kind of buffer: {'; '.join(differences[:4])}. Make `like` "
-            f"with the arguments that made the saved buffer. To change them, use "
-            f"jaxreplay.transfer(jaxreplay.load(path), like)."
-        )
-
-
-def _check_buffer(buffer: Any, name: str) -> None:
-    if not isinstance(buffer, Buffer):
-        raise TypeError(f"{name}, after the path, must be a buffer, got {type(buffer).__name__}.")
-
-
-def _root(path: PathLike, *, reading: bool) -> Path:
-    root = local_folder(path, reading=reading)
-    if "\\" in root.as_posix():  # TensorStore takes it for a separator on every system
-        raise ValueError(
-            f"{root} has a backslash in a name, which a checkpoint's path cannot have. Separate "
-            f"folders with a slash, or join them with pathlib."
-        )
-    return root
+@functools.partial(jax.jit, donate_argnums=0)
+def _write(table: rows.Table, at: Any, leaves: list[Any]) -> rows.Table:
+    pairs = zip(leaves, table.spec.leaves, strict=True)
+    return table.write(at, table.spec.unflatten(from_key_bits(x, of.dtype) for x, of in pairs))

@@ -1,83 +1,99 @@
 """A checkpoint's folder: its manifest, and how one save replaces another.
 
 A save writes its arrays to a fresh subfolder. Replacing the manifest then commits it in one step,
-and only after that is the previous subfolder removed. Saves take turns under a lock. Readers take
-none and write nothing, so they may find their subfolder gone, and must then start again.
+and only after that is the previous subfolder removed. Readers take no lock and write nothing, so
+they may find their subfolder gone, and must then start again.
+
+Processes take turns to save, under a lease. The saves of one process share the lease and run side
+by side, because a signal handler could never wait for the save that it has interrupted.
 """
 
 import contextlib
 import hashlib
 import json
 import re
-import shutil
 import uuid
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import filelock
 
-from jaxreplay._src.checkpoints import arrays
+from jaxreplay._src.checkpoints.locations import Location
 
 FORMAT = 2
 MANIFEST = "jaxreplay.json"
-_LOCK = "jaxreplay.lock"
-_JOURNAL = "jaxreplay.journal"  # the subfolders that a save may leave behind if it is killed
+HEADER = "zarr.json"  # of each array
+LEASE_SECONDS = 30.0  # how long the lease of a save that was killed on another host outlives it
+_LEASE = "jaxreplay.lease"
 _SUBFOLDER = re.compile(r"jaxreplay-[0-9a-f]+")
+_FRESH_SUBFOLDER = re.compile(r"jaxreplay-[0-9a-f]{32}")
 
 Manifest = dict[str, Any]
 
+_unfinished: set[str] = set()  # the subfolders that this process is writing
+
 
 @contextlib.contextmanager
-def replacing(root: Path) -> Iterator[str]:
+def replacing(root: Location) -> Iterator[str]:
     """Name a fresh subfolder. Afterwards only the subfolder that the manifest names remains."""
-    if root.exists() and not root.is_dir():
-        raise NotADirectoryError(f"{root} is a file, but a checkpoint is a folder.")
-    root.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(root / _LOCK):
-        _sweep(root)
-        fresh = f"jaxreplay-{uuid.uuid4().hex}"
+    with _lease(root):
+        fresh, previous = f"jaxreplay-{uuid.uuid4().hex}", _sweep(root, None)
         try:
-            arrays.write_file(root / _JOURNAL, f"{fresh} {_committed(root)}")
+            _unfinished.add(fresh)
             yield fresh
         finally:
-            _sweep(root)
+            _unfinished.discard(fresh)
+            with contextlib.suppress(OSError):  # The next save tries again.
+                _sweep(root, previous)
 
 
-def _committed(root: Path) -> str:
-    try:
-        return read_manifest(root)["folder"]
-    except (FileNotFoundError, ValueError):
-        return ""
+def _lease(root: Location) -> contextlib.AbstractContextManager[Any]:
+    """Unlike `flock`, a lease works on every file system. An object store has neither."""
+    if root.local is None:
+        return contextlib.nullcontext()
+    root.local.mkdir(parents=True, exist_ok=True)
+    return filelock.SoftFileLease(
+        root.local / _LEASE, lease_duration=LEASE_SECONDS, is_singleton=True, thread_local=False
+    )
 
 
-def _sweep(root: Path) -> None:
-    journal = root / _JOURNAL
-    if not journal.exists():
-        return
-    for name in set(journal.read_text(errors="replace").split()) - {_committed(root)}:
-        # A subfolder with a manifest of its own is another checkpoint, and must stay.
-        if _SUBFOLDER.fullmatch(name) and not (root / name / MANIFEST).exists():
-            shutil.rmtree(root / name, ignore_errors=True)
-    journal.unlink()
+def _sweep(root: Location, previous: str | None) -> str | None:
+    """Remove what killed saves left, and `previous` once replaced. Returns what is committed."""
+    files = root.files("jaxreplay-")
+    names = {file.partition("/")[0] for file in files if "/" in file}
+    ours = {x for x in names if x == previous or _FRESH_SUBFOLDER.fullmatch(x)}
+    # A subfolder with a manifest of its own is another checkpoint, and must stay.
+    finished = {x for x in ours if f"{x}/{MANIFEST}" not in files} - _unfinished
+    try:  # The manifest is read last, since an unfinished save may commit at any moment.
+        committed = read_manifest(root)["folder"]
+    except FileNotFoundError:
+        committed = None
+    except ValueError:  # A damaged or newer manifest may need any of them.
+        return None
+    for name in finished - {committed}:
+        (root / name).remove()
+    return committed
 
 
-def commit(folder: Path, content: Manifest) -> None:
-    """Make the arrays in `folder` its parent's checkpoint."""
-    paths = sorted(file for file in folder.rglob("*") if file.is_file())
-    files = {file.relative_to(folder).as_posix(): file for file in paths}
+def commit(root: Location, name: str, arrays: Collection[str], content: Manifest) -> None:
+    """Make the `arrays` in the subfolder `name` the checkpoint."""
+    folder = root / name
+    # Chunks carry their own checksums, but the arrays' headers do not.
+    headers = {file: folder.read(file) for file in (f"{x}/{HEADER}" for x in sorted(arrays))}
+    if None in headers.values():
+        raise OSError(
+            f"another process began to save to {root}, and removed the files of this save. Let "
+            f"one process save there at a time, or give each a path of its own."
+        )
     manifest = {
         "format": FORMAT,
         **content,
-        "folder": folder.name,
-        "files": {name: file.stat().st_size for name, file in files.items()},
-        # Chunks carry their own checksums, but the arrays' headers do not.
-        "headers": {
-            name: _digest(file.read_bytes()) for name, file in files.items() if ".json" in name
-        },
+        "folder": name,
+        "files": {file: folder.size(file) for file in folder.files()},
+        "headers": {file: _digest(text or b"") for file, text in headers.items()},
     }
     manifest["checksum"] = _checksum(manifest)
-    arrays.write_file(folder.parent / MANIFEST, json.dumps(manifest, indent=1))
+    root.write(MANIFEST, json.dumps(manifest, indent=1))
 
 
 def _digest(content: bytes) -> str:
@@ -89,12 +105,12 @@ def _checksum(manifest: Manifest) -> str:
     return _digest(json.dumps(content, sort_keys=True).encode())
 
 
-def read_manifest(root: Path) -> Manifest:
-    file = root / MANIFEST
-    if not file.is_file():
+def read_manifest(root: Location) -> Manifest:
+    file, text = root / MANIFEST, root.read(MANIFEST)
+    if text is None:
         raise FileNotFoundError(f"there is no checkpoint at {root}: {file} is missing.")
     try:
-        manifest = json.loads(file.read_bytes())
+        manifest = json.loads(text)
         checked = "checksum" in manifest or manifest["format"] == FORMAT
         if checked and manifest["checksum"] != _checksum(manifest):
             raise ValueError("its checksum does not match")
@@ -110,14 +126,14 @@ def read_manifest(root: Path) -> Manifest:
     )
 
 
-def check_files(root: Path, manifest: Manifest) -> None:
-    """Refuse a checkpoint unless its files have the right sizes, and its headers are intact."""
-    headers = manifest.get("headers", {})
+def check_files(folder: Location, manifest: Manifest) -> None:
+    """Refuse a subfolder unless it has its files, of the right sizes and with intact headers."""
+    present, headers = set(folder.files()), manifest.get("headers", {})
     for name, size in manifest["files"].items():
-        file = root / manifest["folder"] / name
-        if not file.is_file():
+        file = f"{folder}/{name}"
+        if name not in present:
             raise FileNotFoundError(f"the checkpoint is incomplete: {file} is missing.")
-        if (found := file.stat().st_size) != size:
+        if size is not None and (found := folder.size(name)) not in (size, None):
             raise ValueError(f"{file} is truncated or damaged: {found:,} bytes, not {size:,}.")
-        if name in headers and _digest(file.read_bytes()) != headers[name]:
+        if name in headers and _digest(folder.read(name) or b"") != headers[name]:
             raise ValueError(f"{file} is damaged: its checksum does not match.")

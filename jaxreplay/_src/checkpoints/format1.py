@@ -1,7 +1,5 @@
 """Presents a checkpoint of format 1 as one of today's."""
 
-from pathlib import Path
-
 import numpy as np
 import tensorstore as ts
 
@@ -9,9 +7,10 @@ from jaxreplay._src.checkpoints import arrays as files
 from jaxreplay._src.checkpoints import formats
 from jaxreplay._src.checkpoints.arrays import ArrayFile
 from jaxreplay._src.checkpoints.formats import Settings
+from jaxreplay._src.checkpoints.locations import Location
 
 
-def open_arrays(folder: Path, settings: Settings) -> dict[str, ArrayFile]:
+def open_arrays(folder: Location, settings: Settings) -> dict[str, ArrayFile]:
     found = files.open_format_1(folder)
     arrays = {name: found[name] for name in found.keys() & {"shares"}}
     for prefix, own in formats.by_pool(settings).items():

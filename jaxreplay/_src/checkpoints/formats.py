@@ -1,4 +1,4 @@
-"""The names in a checkpoint, and their meanings. docs/reference.md describes them."""
+"""The names in a checkpoint, and their meanings. docs/checkpoint_format.md describes them."""
 
 import re
 from typing import Any
@@ -73,6 +73,12 @@ def leaves_of(settings: Settings) -> list[Leaf]:
     return leaves
 
 
+def leaves_in(spec: str) -> list[Leaf]:
+    """The leaves of a `Custom`'s state or params, without their paths."""
+    found = re.findall(r": (\S+?)\[([\d, ]*)\][,)]", spec)
+    return [Leaf("", tuple(map(int, re.findall(r"\d+", shape))), dtype) for dtype, shape in found]
+
+
 def row_names(stored: Spec, settings: Settings) -> list[str]:
     """For each leaf of the table, the array that holds it: the number is that of its setting."""
     paths: list[str | None] = [leaf.path for leaf in leaves_of(settings)]
@@ -83,12 +89,11 @@ def row_names(stored: Spec, settings: Settings) -> list[str]:
     return names
 
 
-def differences(saved: Settings, wanted: Settings) -> list[str]:
-    def shown(settings: Settings, key: str) -> str:
-        return repr(settings.get(key, _DEFAULTS.get(key.rpartition(", ")[2])))
+def differences(saved: Settings, wanted: Settings) -> dict[str, tuple[Any, Any]]:
+    """Both values of each setting that differs."""
 
-    return [
-        f"{key} is {shown(saved, key)} in the checkpoint but {shown(wanted, key)} in `like`"
-        for key in saved | wanted
-        if saved.get(key) != wanted.get(key)
-    ]
+    def value(settings: Settings, key: str) -> Any:
+        return settings.get(key, _DEFAULTS.get(key.rpartition(", ")[2]))
+
+    differing = (key for key in saved | wanted if saved.get(key) != wanted.get(key))
+    return {key: (value(saved, key), value(wanted, key)) for key in differing}

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.rows import Members
 
 _LONGEST = 64  # bytes in a string that is gathered
@@ -16,13 +17,14 @@ _LONGEST = 64  # bytes in a string that is gathered
 class Team(NamedTuple):
     """A buffer on one process's own devices has a team of one, even in a distributed run."""
 
-    shared: bool
+    shared: bool = False
 
     @classmethod
-    def of(cls, members: Members) -> Self:
-        if members.sharding is None or members.sharding.is_fully_addressable:
+    def of(cls, buffer: Buffer) -> Self:
+        sharding = Members.of(buffer).sharding
+        if sharding is None or sharding.is_fully_addressable:
             return cls(shared=False)
-        devices: Any = members.sharding.device_set
+        devices: Any = sharding.device_set
         holders = sorted({device.process_index for device in devices})
         if len(holders) < jax.process_count():
             raise ValueError(
@@ -41,6 +43,10 @@ class Team(NamedTuple):
             return [word]
         own = np.frombuffer(word.encode().ljust(_LONGEST), np.uint8)
         return [bytes(x).decode().strip() for x in multihost_utils.process_allgather(own)]
+
+    def fetch(self, x: jax.Array) -> np.ndarray:
+        """All of a small array, in every process."""
+        return multihost_utils.process_allgather(x, tiled=True) if self.shared else np.asarray(x)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -3,7 +3,6 @@
 import functools
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -11,14 +10,16 @@ import jax.numpy as jnp
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.mixture import mixture
-from jaxreplay._src.buffers.rows import folded, sampler_from_settings
+from jaxreplay._src.buffers.rows import Blend, Custom, folded, sampler_from_settings
 from jaxreplay._src.buffers.sharded import sharded
 from jaxreplay._src.checkpoints import containers, formats
 from jaxreplay._src.checkpoints.folders import Manifest
 from jaxreplay._src.checkpoints.formats import Settings
+from jaxreplay._src.checkpoints.locations import Location
 from jaxreplay._src.constructors import item_buffer, sequence_buffer, transition_buffer
 from jaxreplay._src.inputs.spec import Leaf
 from jaxreplay._src.records import Step, Transition
+from jaxreplay._src.sampling.base import Sampler
 
 _CONSTRUCTORS: dict[str, Callable[..., Buffer]] = {
     "items": item_buffer,
@@ -28,11 +29,11 @@ _CONSTRUCTORS: dict[str, Callable[..., Buffer]] = {
 _KEYS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
 
-def rebuild(root: Path, manifest: Manifest) -> Buffer:
+def rebuild(root: Location, manifest: Manifest, inert: bool) -> Buffer:
     described = [manifest.get(key) for key in ("settings", "containers", "axis")]
     try:
         setting = jax.dtypes.canonicalize_dtype(float), *jax.devices()
-        return _abstract(json.dumps(described), setting)
+        return _abstract(json.dumps(described), inert, setting)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ValueError(
             f"the buffer in {root} cannot be rebuilt from its manifest. Pass `like`, a buffer made "
@@ -41,14 +42,14 @@ def rebuild(root: Path, manifest: Manifest) -> Buffer:
 
 
 @functools.lru_cache(1)  # A load starts again if a save replaces its files.
-def _abstract(described: str, _setting: Any) -> Buffer:
+def _abstract(described: str, inert: bool, _setting: Any) -> Buffer:
     settings, trees, axis = json.loads(described)
     each_pool = list(formats.by_pool(settings).values())
     yields_transitions = any(own["storage"] == "transitions" for own in each_pool)
 
     def make() -> Buffer:
         pools = [
-            _single(own, tree, axis or "data", yields_transitions)
+            _single(own, tree, axis or "data", yields_transitions, inert)
             for own, tree in zip(each_pool, trees or [None] * len(each_pool), strict=True)
         ]
         if settings["storage"] != "mixture":
@@ -62,10 +63,12 @@ def _abstract(described: str, _setting: Any) -> Buffer:
     )
 
 
-def _single(settings: Settings, tree: Any, axis: str, yields_transitions: bool) -> Buffer:
+def _single(
+    settings: Settings, tree: Any, axis: str, yields_transitions: bool, inert: bool
+) -> Buffer:
     options = {key: x for key, x in settings.items() if not key.startswith("leaf ")}
     storage, shards = options.pop("storage"), options.pop("shards", None)
-    options["sampler"] = sampler_from_settings(options)
+    options["sampler"] = _sampler(options, inert)
 
     leaves = formats.leaves_of(settings)
     paths, shapes = [x.path for x in leaves], [_abstract_leaf(x) for x in leaves]
@@ -91,6 +94,22 @@ def _single(settings: Settings, tree: Any, axis: str, yields_transitions: bool) 
         return sharded(_CONSTRUCTORS[storage], example, mesh=mesh, **options)
     split = {name: options[name] // shards for name in ("capacity", "num_envs") if name in options}
     return folded(_CONSTRUCTORS[storage](example, **options | split), shards, axis)
+
+
+def _sampler(settings: Settings, inert: bool) -> Sampler:
+    """The sampler that `settings` describe. Its entries are removed from them."""
+    if inert and settings["sampler"] == "Blend":
+        members = [_sampler(dict(x), inert) for x in settings["members"]]
+        del settings["sampler"], settings["members"]
+        return Blend([(1, x) for x in members])
+    if not inert or settings["sampler"] != "Custom":
+        return sampler_from_settings(settings)
+    del settings["sampler"]
+    state, params = (
+        tuple(jnp.zeros_like(_abstract_leaf(x)) for x in formats.leaves_in(settings.pop(name)))
+        for name in ("state", "params")
+    )
+    return Custom(lambda _: state, lambda state, *_: state, lambda *_: 0.0, params or None)
 
 
 def _abstract_leaf(leaf: Leaf) -> jax.ShapeDtypeStruct:

@@ -1,9 +1,11 @@
-"""Moves a table's rows to and from their files, a chunk at a time, so that none is held twice."""
+"""Moves a table's rows to and from their files, a chunk at a time, so that none is held twice.
+
+A chunk is a run of consecutive rows, in every member. Only the chunks with a held row have files.
+"""
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,82 +13,108 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxreplay._src.buffers import rows as engine
+from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.rows import Members, Table
 from jaxreplay._src.checkpoints import arrays
 from jaxreplay._src.checkpoints.arrays import ArrayFile
+from jaxreplay._src.checkpoints.locations import Location
 from jaxreplay._src.inputs.spec import Leaf, Shape, Spec
 from jaxreplay._src.progress import progress
 from jaxreplay._src.xla.arrays import ceil_div, from_key_bits, iota, key_bits, only
 
 CHUNK_BYTES = 2**24
+_SMALL_CHUNK_BYTES = 2**18
 
-Columns = Mapping[int, np.ndarray]  # leaves that live on the host, by their position in the table
-Chunk = dict[int, Any]
-Positions = tuple[int | None, ...]
+# `(pool, start, n)` gives the table's leaves for `n` rows, each `[*members, n, ...]`. Past the end
+# of the table they may be padded, or cut short.
+RowReader = Callable[[int, int, int], Sequence[Any]]
 
 
 class TableFiles:
-    """The leaves of a table as files hold them, each `[*members, rows, ...]`, by position."""
+    """The leaves of a table as files hold them, each `[*members, rows, ...]`, by position.
 
-    def __init__(self, members: Members, table: Table) -> None:
-        self.members, self.rows, self.leaves = members, table.rows, len(table.spec.leaves)
-        each = {i: _row(leaf) for i, leaf in enumerate(table.spec.leaves)}
-        self.each = {i: row for i, row in each.items() if row.size}
-        self.row_bytes = math.prod(members.axes) * sum(
-            row.size * row.dtype.itemsize for row in self.each.values()
-        )
-        # The rows are divided evenly, since a short last chunk would be padded to full length.
-        chunks = max(1, ceil_div(self.rows * self.row_bytes, CHUNK_BYTES))
-        self.chunk = ceil_div(self.rows, chunks)
+    `head` and `held` are the cursors of all its lanes, `[*members]` or `[*members, lanes]`.
+    """
+
+    def __init__(
+        self, members: Members, spec: Spec, rows: int, head: np.ndarray, held: np.ndarray
+    ) -> None:
+        self.members, self.spec, self.rows = members, spec, rows
+        self._each_row = list(map(_row, spec.leaves))
+        self.each = {i: row for i, row in enumerate(self._each_row) if row.size}
+        lanes = math.prod(head.shape[len(members.axes) :])
+        self._head, self._held = (x.reshape(-1, lanes).astype(np.int64) for x in (head, held))
 
     def array(self, i: int, rows: int) -> jax.ShapeDtypeStruct:
         row = self.each[i]
         return jax.ShapeDtypeStruct((*self.members.axes, rows, *row.shape), row.dtype)
 
-    def _chunks(self, doing: str | None) -> Iterator[tuple[np.int32, tuple[slice, ...]]]:
-        starts, everyone = range(0, self.rows, self.chunk), [slice(None)] * len(self.members.axes)
-        for start in progress(starts, doing, self.chunk, "rows") if doing else starts:
-            yield np.int32(start), (*everyone, slice(start, start + self.chunk))
+    def typed(self, i: int, bits: np.ndarray | None, axes: Shape) -> np.ndarray:
+        """Rows of a leaf from what its file gave, or from None if it has no bytes and no file."""
+        row = self._each_row[i]
+        return np.zeros(axes + row.shape, row.dtype) if bits is None else bits.view(row.dtype)
 
-    def _inside(self, columns: Columns) -> Positions:
-        """For each leaf of a table that lacks `columns`, its position; None if it has no bytes."""
-        return tuple(i if i in self.each else None for i in range(self.leaves) if i not in columns)
+    def region(self, start: int, chunk: int) -> tuple[slice, ...]:
+        return (*[slice(None)] * len(self.members.axes), slice(start, start + chunk))
 
-    def save(self, table: Table, columns: Columns, paths: Sequence[Path], quietly: bool) -> None:
+    def best_chunk(self) -> int:
+        """How many rows a chunk should have."""
+        row_bytes = sum(x.size * x.dtype.itemsize for x in (self.array(i, 1) for i in self.each))
+        # The rows are divided evenly, since a short last chunk would be padded to full length.
+        chunk = ceil_div(self.rows, max(1, ceil_div(self.rows * row_bytes, CHUNK_BYTES)))
+        # A lane that holds little should not cost a large chunk. Each size is a compilation.
+        while chunk > max(1, 2 * self._held.max()) and chunk * row_bytes > _SMALL_CHUNK_BYTES:
+            chunk = ceil_div(chunk, 4)
+        return chunk
+
+    def starts(self, chunk: int, doing: str | None) -> Iterable[int]:
+        """The first rows of the chunks in which any member holds a row."""
+        length = self.rows // self._head.shape[1]
+        first, tail = np.arange(0, self.rows, length), self._head - self._held
+        # A lane holds a run of rows before its head, and another at its end if it has wrapped.
+        low = first + np.stack([np.maximum(tail, 0), tail + length])
+        high = first + np.stack([self._head, np.full_like(tail, length)])
+        edges = np.zeros(ceil_div(self.rows, chunk) + 1, np.int64)
+        np.add.at(edges, low[low < high] // chunk, 1)
+        np.add.at(edges, (high[low < high] - 1) // chunk + 1, -1)
+        starts = (np.flatnonzero(edges.cumsum()) * chunk).tolist()
+        return progress(starts, doing, chunk, "rows") if doing else starts
+
+    def save(
+        self, read: Callable[[int, int], Sequence[Any]], paths: Sequence[Location], quietly: bool
+    ) -> None:
         def create(i: int) -> ArrayFile:
-            whole, chunk = self.array(i, self.rows), self.array(i, self.chunk).shape
+            whole, part = self.array(i, self.rows), self.array(i, chunk).shape
             if self.members.sharding is not None:  # so that no two processes share a file
-                chunk = self.members.sharding.shard_shape(chunk)
-            return ArrayFile.create(paths[i], whole.shape, whole.dtype, chunk)
+                part = self.members.sharding.shard_shape(part)
+            return ArrayFile.create(paths[i], whole.shape, whole.dtype, part)
 
-        files, inside = {i: create(i) for i in self.each}, self._inside(columns)
+        chunk = self.best_chunk()
+        files = {i: create(i) for i in self.each}
         with arrays.Writes() as writes:
-            for start, at in self._chunks(None if quietly else "Saving"):
-                chunk = {i: columns[i][at] for i in files if i in columns}
-                chunk |= _read(self.members, inside, self.chunk, table, start)
-                writes.start([(files[i], x, at) for i, x in chunk.items()])
+            for start in self.starts(chunk, None if quietly else "Saving") if files else ():
+                leaves, at = read(start, chunk), self.region(start, chunk)
+                writes.start([(file, key_bits(leaves[i]), at) for i, file in files.items()])
 
-    def verify(self, files: Mapping[int, ArrayFile]) -> None:
-        for _, at in self._chunks("Verifying"):
-            for file in files.values():
-                file.read(at)
-
-    def load(self, like: Table, columns: Columns, files: Mapping[int, ArrayFile]) -> Table:
-        """Overwrite `columns`, and return a new table of the other leaves, placed as `like` is."""
-        placed, inside = self.members.placements(like), self._inside(columns)
+    def load(self, like: Table, files: Mapping[int, ArrayFile], chunk: int) -> Table:
+        """A new table, which is placed as `like` is."""
+        placed = self.members.placements(like)
         zeros = jax.jit(_zeros, static_argnums=(0, 1, 2), out_shardings=placed)
-        write = jax.jit(_write, static_argnums=(0, 1, 2), donate_argnums=3, out_shardings=placed)
+        write = jax.jit(_write, static_argnums=(0, 1), donate_argnums=2, out_shardings=placed)
         table = zeros(self.members.axes, like.spec, like.rows)
-        for start, at in self._chunks("Loading"):
-            chunk = {}
-            for i, file in files.items():
-                if i in columns:
-                    columns[i][at] = file.read(at).view(columns[i].dtype)
-                else:
-                    chunk[i] = file.onto(self.members.sharding, self.array(i, self.chunk), at)
+        for start in self.starts(chunk, "Loading") if files else ():
+            at, sharding = self.region(start, chunk), self.members.sharding
+            leaves = {i: file.onto(sharding, self.array(i, chunk), at) for i, file in files.items()}
             jax.block_until_ready(table)  # or chunks could pile up
-            table = write(self.members, inside, self.chunk, table, chunk, start)
+            table = write(self.members, chunk, table, leaves, np.int32(start))
         return table
+
+
+def table_reader(buffer: Buffer) -> RowReader:
+    """Reads the rows of a buffer's own tables."""
+    members, tables = Members.of(buffer), engine.tables(buffer)
+    return lambda pool, start, n: _read(members, n, tables[pool], np.int32(start))
 
 
 def _row(leaf: Leaf) -> jax.ShapeDtypeStruct:
@@ -97,24 +125,22 @@ def _zeros(axes: Shape, spec: Spec, rows: int) -> Table:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, axes + x.shape), Table.zeros(spec, rows))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _read(members: Members, inside: Positions, n: int, table: Table, start: Array) -> Chunk:
-    def read(table: Table, start: Array) -> Chunk:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _read(members: Members, n: int, table: Table, start: Array) -> list[Array | None]:
+    def read(table: Table, start: Array) -> list[Array | None]:
         leaves = jax.tree.leaves(table.read(jnp.minimum(start + iota(n), table.rows - 1)))
-        return {i: key_bits(x) for i, x in zip(inside, leaves, strict=True) if i is not None}
+        return [key_bits(x) if x.size else None for x in leaves]
 
-    return members.each(read, table, start) if set(inside) - {None} else {}
+    return members.each(read, table, start)
 
 
-def _write(
-    members: Members, inside: Positions, n: int, table: Table, chunk: Chunk, start: Array
-) -> Table:
-    def write(own: tuple[Table, Chunk], start: Array) -> Table:
-        (table, chunk), rows = own, start + iota(n)
+def _write(members: Members, n: int, table: Table, leaves: dict[int, Array], start: Array) -> Table:
+    def write(own: tuple[Table, dict[int, Array]], start: Array) -> Table:
+        (table, leaves), rows = own, start + iota(n)
         data = table.spec.unflatten(
-            None if i is None else from_key_bits(chunk[i], leaf.dtype)
-            for i, leaf in zip(inside, table.spec.leaves, strict=True)
+            from_key_bits(leaves[i], leaf.dtype) if i in leaves else None
+            for i, leaf in enumerate(table.spec.leaves)
         )
         return table.write(only(rows < table.rows, rows), data)
 
-    return members.each(write, (table, chunk), start) if chunk else table
+    return members.each(write, (table, leaves), start)

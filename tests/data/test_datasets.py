@@ -12,7 +12,7 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 import jaxreplay as jr
-from jaxreplay._src.data import layouts
+from jaxreplay._src.data import reader
 from jaxreplay._src.moving import moves
 from tests.support.draws import KEY
 
@@ -24,7 +24,7 @@ EPISODES += [(4, "both"), (2, "truncated"), (6, "unfinished")]
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(moves, "CHUNK_BYTES", 200)
-    monkeypatch.setattr(layouts, "_COMPARED_BYTES", 40)
+    monkeypatch.setattr(reader, "_COMPARED_BYTES", 40)
 
 
 def observed(ids):
@@ -96,6 +96,7 @@ FORMS = {
     "fortran": changed(np.asfortranarray),
     "nan": changed(lambda x: x * [1, np.nan], *OBS),
     "dict": changed(lambda x: {"a": x, "b": {"c": x[:, 1]}}, *OBS),
+    "a dict for each step": changed(lambda x: [{"a": y} for y in x], *OBS),
     "tuple": changed(lambda x: (x, x[:, 1]), *OBS),
     "further columns": lambda data: data | {"metadata/algorithm": "SAC", "infos": {"a": [1]}},
 }
@@ -221,10 +222,10 @@ def test_minari(minari_set):
         (d4rl(), {"extras": ["infos"]}, "no 'infos'"),
         (d4rl(["next_observations"]), {"keep_final_obs": True}, "no 'next_observations'"),
         (d4rl(), {"num_envs": 2}, "num_envs=1.*transfer"),
-        (d4rl(), {"layout": "rlds"}, "layout"),
+        (d4rl(), {"layout": "csv"}, "layout"),
         (ogbench("compact"), {}, "layout='ogbench'"),
         ({k: v for k, v in ogbench("file").items() if k != "rewards"}, {}, "layout='ogbench'"),
-        (changed(lambda x: x[1:], "actions")(d4rl()), {}, "actions has 25 rows.*has 26"),
+        (changed(lambda x: x[1:], "actions")(d4rl()), {}, "26 rows of obs.*for 25"),
         (changed(lambda x: x[:0])(d4rl()), {}, "no steps"),
         (changed(lambda x: x * 0.5, "terminals")(d4rl()), {}, "terminals: expected flags.*0.5"),
         (changed(lambda x: np.stack([x, x], 1), "timeouts")(d4rl()), {}, "one flag for each step"),
@@ -232,7 +233,6 @@ def test_minari(minari_set):
         (changed(lambda x: {"a": x}, OBS[0])(d4rl()), {}, "lacks next_observations.a"),
         (changed(lambda x: x.astype(str), "actions")(d4rl()), {}, "actions holds strings"),
         (changed(lambda x: np.int64(x) << 40, "actions")(d4rl()), {}, "action.*fit int32"),
-        (changed(lambda x: [{"a": y} for y in x], *OBS)(d4rl()), {}, "dict of arrays"),
         ("hopper.hdf5", {}, "h5py.File"),
     ],
 )

@@ -12,7 +12,7 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 
 import jaxreplay as jr
-from jaxreplay._src.data import datasets
+from jaxreplay._src.data import survey
 from jaxreplay._src.moving import moves
 from tests.data.test_datasets import EPISODES, d4rl, everything, observed, transitions, wanted
 
@@ -20,7 +20,7 @@ from tests.data.test_datasets import EPISODES, d4rl, everything, observed, trans
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(moves, "CHUNK_BYTES", 200)
-    monkeypatch.setattr(datasets, "_CACHED_BYTES", 0)
+    monkeypatch.setattr(survey, "_KEPT_BYTES", 0)
 
 
 def jaxrl(done="dones"):
@@ -93,30 +93,22 @@ def test_robomimic(tmp_path):
         for name, obs in ("demo_0", np.arange(1.0, 5)), ("demo_1", np.arange(11.0, 14)):
             own = {"obs/x": obs, "next_obs/x": obs + 1, "dones": np.int64(obs >= obs[-2])}
             file.create_group(f"data/{name}").update(own | {"actions": obs, "rewards": obs})
-        with pytest.raises(ValueError, match=r"layout='episodes'.*robomimic's 'data'"):
+        with pytest.raises(ValueError, match=r"'data' holds the episodes.*layout='episodes'"):
             jr.from_dataset(file)
         with pytest.raises(ValueError, match=r"columns={'observations': 'obs'}"):
             jr.from_dataset(file["data"], layout="episodes")
         options = {"layout": "episodes", "columns": {"observations": "obs"}, "frame_stack": 2}
-        with pytest.warns(UserWarning) as caught:
+        with pytest.raises(ValueError, match="'terminals': 'dones'"):
             jr.from_dataset(file["data"], **options)
-        assert [str(x.message).split("'")[1] for x in caught] == ["next_obs", "dones"]
         options["columns"] |= {"next_observations": "next_obs", "terminals": "dones"}
         t = everything(jr.from_dataset(file["data"], gamma=0.5, **options))
     assert t.obs["x"].tolist() == [[0, 1], [1, 2], [2, 3], [3, 4], [0, 11], [11, 12], [12, 13]]
     assert t.discount.tolist() == [0.5, 0.5, 0, 0, 0.5, 0, 0]
 
 
-def test_a_telling_column_draws_a_warning_until_it_is_named():
-    data = d4rl()
-    data["next_obs"] = data.pop("next_observations")
-    with pytest.warns(UserWarning, match=r"'next_obs'.*columns={'next_observations': 'next_obs'}"):
-        jr.from_dataset(data)
-    with pytest.warns(UserWarning, match=r"'timeouts' is ignored.*layout='d4rl'"):
+def test_timeouts_show_that_terminals_are_not_ogbenchs():
+    with pytest.raises(ValueError, match=r"has 'timeouts'.*layout='d4rl'"):
         jr.from_dataset(d4rl(), layout="ogbench")
-    with warnings.catch_warnings(action="error"):
-        assert transitions(data, columns={"next_observations": "next_obs"}) == wanted()
-        assert transitions(data, columns={"next_obs": None}) == wanted(finals=False)
 
 
 def test_columns_picks_the_leaves_of_a_minari_set_that_are_no_text(tmp_path, monkeypatch):
@@ -153,12 +145,16 @@ def spoiled(name, change):
         (d4rl(), {"columns": {"timeouts": "limits"}}, "no 'limits'.*Its columns are"),
         (d4rl(), {"columns": {"obs": "observations"}}, "'obs' is none of"),
         (d4rl(), {"columns": {"timeouts": np.ones(26)}}, "must name columns"),
-        (d4rl(), {"layout": "episodes"}, "must be a mapping of arrays"),
+        (d4rl(), {"layout": "episodes"}, "is a single table.*layout='d4rl'"),
         (d4rl(), {"pool": "demos"}, "into="),
         (list(episodes()), {}, "layout='episodes'"),
         ([], {"layout": "episodes"}, "no steps"),
-        (spoiled("actions", lambda x: x[1:]), {"layout": "episodes"}, "episode 2 has 7 steps"),
-        (spoiled("observations", lambda x: x[:, :1]), {"layout": "episodes"}, "in a later one"),
+        (
+            spoiled("actions", lambda x: x[1:]),
+            {"layout": "episodes"},
+            "episode 2 has 8 rows of obs",
+        ),
+        (spoiled("observations", lambda x: x[:, :1]), {"layout": "episodes"}, "episodes before it"),
     ],
 )
 def test_faulty_arguments_and_episodes_are_refused(data, options, message):

@@ -60,7 +60,7 @@ def test_a_pool_takes_a_data_set_or_a_plain_buffer():
 
 def test_a_smaller_memory_keeps_the_newest_only_if_told_to():
     memory = jr.ReplayMemory(online, 10, 1)
-    with pytest.raises(ValueError, match=r"exceed the target's capacity of 10.*keep_newest=True"):
+    with pytest.raises(ValueError, match=r"capacity 10 is too small.*keep_newest=True"):
         jr.from_dataset(d4rl(), into=memory)
     assert memory.added == 0
     jr.from_dataset(d4rl(), into=memory, keep_newest=True)

@@ -1,181 +1,204 @@
-"""Finds and checks the columns of a data set. Other libraries open the files."""
+"""Finds the column that fills each role, by a layout's names and the user's `columns=`."""
 
+import fnmatch
+import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxreplay._src.inputs.arguments import warn
-from jaxreplay._src.inputs.casts import as_array, cast
-from jaxreplay._src.inputs.spec import label, named_leaves
+from jaxreplay._src.data.containers import (
+    Group,
+    as_column,
+    as_columns,
+    find,
+    length,
+    read,
+    squeezed,
+    walk,
+)
+from jaxreplay._src.data.layouts import ROLES, Layout
+from jaxreplay._src.inputs.casts import cast
 from jaxreplay._src.records import PyTree
 
-# What other libraries call the layouts' columns. These names only ever go into advice.
-_OTHER_NAMES = {
-    "observations": ("obs", "observation", "states", "state"),
-    "next_observations": ("next_obs", "next_observation", "next_states", "next_state"),
-    "actions": ("action", "acts"),
-    "rewards": ("reward", "rews"),
-    "terminals": ("terminations", "terminated", "terminal", "is_terminal", "dones", "done"),
-    "timeouts": (
-        *("episode_terminals", "truncations", "truncated", "truncateds", "timeout", "is_last"),
-        *("dones", "dones_float", "done"),
-    ),
-}
+
+class Reading(NamedTuple):
+    """One way to understand a data set: under `condition`, add `columns` to the call."""
+
+    condition: str
+    columns: Mapping[str, PyTree]
+
+
+class Unclear(ValueError):
+    """The columns do not settle what a table means. `advice.py` completes the message."""
+
+    def __init__(self, fault: str, *readings: Reading) -> None:
+        super().__init__(fault)
+        self.readings = readings
+
+
+class Lacking(Unclear):
+    """A column that fills one of `roles` is needed."""
+
+    def __init__(self, fault: str, *roles: str) -> None:
+        super().__init__(fault)
+        self.roles = roles
+
+
+class Naming:
+    """The arguments of `from_dataset` that say what the columns mean."""
+
+    def __init__(self, layout: Layout, columns: Mapping[str, PyTree], extras: list[str]) -> None:
+        self.layout, self.columns, self.extras = layout, dict(columns), extras
+        # A key is a role or the layout's name for one. The name counts first.
+        roles = {x: x for x in [*extras, *ROLES]}
+        roles |= {name: role for role, names in layout.names.items() for name in names}
+        self.ignored = {key for key, paths in columns.items() if paths is None}
+        self.declined = {roles[key] for key in self.ignored if key in roles}
+        self.paths: dict[str, PyTree] = {}
+        for key, paths in columns.items():
+            if not all(isinstance(x, str) for x in jax.tree.leaves(paths)):
+                raise TypeError(f"columns[{key!r}] must name columns of the data, got {paths!r}.")
+            if key not in roles and paths is not None:
+                raise ValueError(
+                    f"columns maps the layout's names to the data's, but {key!r} is none of "
+                    f"{list(roles)}."
+                )
+            if paths is not None or key in ROLES:
+                self.paths[roles[key]] = self.paths.get(roles[key]) or paths
+
+    def locate(self, table: Group, role: str) -> PyTree:
+        """The paths of the columns that fill `role`, or None."""
+        if role in self.paths:
+            return self.paths[role]
+        for name in self.layout.names.get(role, ()):
+            if name.endswith("*"):
+                own = [x for x in fnmatch.filter(map(str, table), name) if x not in self.ignored]
+                stem = name[:-1]
+                return {x.removeprefix(stem): x for x in own if not x.endswith("_is_pad")} or None
+            is_there = name in table or any(str(x).startswith(f"{name}/") for x in table)
+            if is_there and name not in self.ignored:
+                return name
+        return None
 
 
 class Columns:
-    """The arrays in `data`, by a layout's names. `renamed` is the user's `columns=`.
+    """The columns of one table, by role.
 
-    `title` names the data in messages. Each warning is given once for all that share `warned`.
+    `key` is the table's number or name, if the data set has several. With `has_steps`, it stood
+    under "steps", as in RLDS.
     """
 
     def __init__(
-        self, data: Mapping[str, Any], renamed: Mapping[str, Any], title: str, warned: set[str]
+        self, table: Group, naming: Naming, key: Any = None, has_steps: bool = False
     ) -> None:
-        self._data, self._renamed, self.title, self._warned = data, renamed, title, warned
-        self.names = list(data.keys())
-        self._used = set(jax.tree.leaves(dict(renamed)))
-        self.steps = 0  # A layout sets it, before it asks for a `sized` column.
+        self.table, self.naming, self.layout = table, naming, naming.layout
+        self.key, self.is_member, self.has_steps = key, key is not None, has_steps
+        self.title = f"episode {key!r}" if self.is_member else "data"
+        located = {role: naming.locate(table, role) for role in ROLES}
+        self.paths = {role: paths for role, paths in located.items() if paths is not None}
 
-    def has(self, name: str) -> bool:
-        return self._renamed.get(name, name if name in self.names else None) is not None
+    def under(self, layout: Layout, columns: Mapping[str, PyTree]) -> "Columns":
+        """The same table, as another call would name it."""
+        naming = Naming(layout, columns, self.naming.extras)
+        return Columns(self.table, naming, self.key, self.has_steps)
 
-    @property
-    def unused(self) -> list[str]:
-        return [x for x in self.names if x not in self._used and x not in self._renamed]
+    def has(self, *roles: str) -> bool:
+        return any(role in self.paths for role in roles)
 
-    def get(self, name: str, required: bool = True) -> PyTree:
-        """A pytree of things that can be sliced into arrays. Those in a file stay there."""
-        found = self.raw(name)
-        if found is None and required:
-            raise self.refusal(f"has no {name!r}", name)
-        return _sliceable(found, name)
+    def lacks(self, role: str) -> bool:
+        """Whether no column fills `role`, and the user has not said that none does."""
+        return role not in self.paths and role not in self.naming.declined
 
-    def raw(self, name: str) -> Any:
-        def named(path: str) -> Any:
-            if (found := find(self._data, path)) is None:
-                raise self.refusal(f"has no {path!r}, which columns= names for {name!r}")
+    def raw(self, role: str) -> Any:
+        """What the table holds for `role`, or None."""
+        return self._found(self.paths.get(role), role)
+
+    def _found(self, paths: PyTree, role: str) -> Any:
+        def one(path: str) -> Any:
+            if (found := find(self.table, path)) is None and path not in self.table:
+                raise Unclear(f"has no {path!r}, which is named for {role!r}")
             return found
 
-        self._used.add(name)
-        if name in self._renamed:
-            return jax.tree.map(named, self._renamed[name])
-        return find(self._data, name)
+        return jax.tree.map(one, paths)
 
-    def sized(self, name: str, required: bool = True, spare: tuple[int, ...] = (0,)) -> PyTree:
-        """A column with a row for each step, and one of these numbers of `spare` rows."""
-        column = self.get(name, required)
-        if column is not None and (n := length(column, name)) - self.steps not in spare:
-            raise ValueError(
-                f"{name} has {n:,} rows, but {self.title} has {self.steps:,} steps, so {name} "
-                f"should have {self.steps + spare[0]:,} rows."
-            )
-        return column
+    def get(self, role: str) -> PyTree:
+        return self._numeric(self.paths.get(role), role)
 
-    def flags(self, name: str) -> np.ndarray:
-        flags = squeezed(read(self.sized(name), slice(None)))
-        if flags.ndim != 1:
-            raise ValueError(
-                f"{name} must have one flag for each step, but has shape {flags.shape}."
-            )
-        return np.asarray(cast(flags, np.dtype(bool), name))
+    def extra(self, name: str) -> PyTree:
+        """The column that `extras=` names. Minari's stand under `infos`."""
+        if name in self.naming.paths:
+            return self._numeric(self.naming.paths[name], name)
+        for path in name, f"infos/{name}", f"extras/{name}":
+            if find(self.table, path) is not None:
+                return self._numeric(path, name)
+        infos = [path for path, _ in walk(find(self.table, "infos") or {})]
+        raise Unclear(f"has no {name!r} for extras=" + (f", and the infos {infos}" * bool(infos)))
 
-    def refusal(self, fault: str, *lacking: str) -> ValueError:
-        """An error that lists the columns, and shows how to name those that are `lacking`."""
-        message = f"{self.title} {fault}. Its columns are {self.names[:40]}."
-        groups = [x for x in self.names[:40] if isinstance(self._data[x], Mapping)]
-        if "masks" in self.names and {"dones", "dones_float"} & {*self.names}:
-            return ValueError(f"{message} Those are jaxrl's, so pass layout='jaxrl'.")
-        if lacking and groups == self.names[:40] and not self._used & {*groups}:
-            return ValueError(
-                f"{message} If each is an episode, pass layout='episodes'. If one holds the "
-                f"episodes, as robomimic's 'data' does, pass that one as the data too."
-            )
-        if lacking == ("rewards",) and not self._candidates("rewards"):
-            message += " For OGBench's files, pass layout='ogbench'."
-        if lacking:
-            guesses = {name: found[0] for name in lacking if (found := self._candidates(name))}
-            repair = dict(self._renamed) | (guesses or {lacking[0]: "..."})
-            message += f" If one of them has that meaning, name it: columns={repair}."
-        return ValueError(message)
+    def _numeric(self, paths: PyTree, role: str) -> PyTree:
+        found = self._found(paths, role)
+        try:
+            return as_columns(found, role)
+        except TypeError as error:
+            picks = {
+                path.replace("/", "."): f"{paths}/{path}" if isinstance(paths, str) else paths[path]
+                for path, x in walk(found)
+                if path and (isinstance(paths, str) or path in paths) and numeric(x) is not None
+            }
+            if not picks:
+                raise
+            repair = self.naming.columns | {role: picks}
+            raise TypeError(f"{error} To keep the other leaves, pass columns={repair}.") from None
 
-    def warn_of_likely(self, *absent: str) -> None:
-        """Warn if an optional column is `absent` while an unused one seems to be it."""
-        for name in absent:
-            if name not in self._renamed and not self.has(name):
-                for other in self._candidates(name)[:1]:
-                    repair = dict(self._renamed) | {name: other}
-                    self.warn_of(other, f"If it means {name!r}, pass columns={repair}.")
+    def sized(self, columns: PyTree, name: str, *allowed: int) -> PyTree:
+        """`columns`, which must have one of these numbers of rows, unless it is None."""
+        if columns is not None and (n := length(columns, name)) not in allowed:
+            raise Unclear(f"has {n:,} rows of {name}, where its actions call for {allowed[0]:,}")
+        return columns
 
-    def warn_of(self, name: str, repair: str) -> None:
-        if name in self.unused and name not in self._warned:
-            self._warned.add(name)
-            warn(
-                f"the column {name!r} is ignored, so episodes may be read wrongly. {repair} To "
-                f"ignore it without a warning, add {name!r}: None to columns=."
-            )
+    def flags(self, role: str, rows: int) -> np.ndarray:
+        column = self.sized(self.get(role), role, rows)
+        if not hasattr(column, "shape") or (flags := squeezed(read(column))).ndim != 1:
+            shape = jax.tree.map(lambda x: x.shape, column)
+            raise ValueError(f"{role} must have one flag for each step, but has shape {shape}.")
+        return np.asarray(cast(flags, np.dtype(bool), role))
 
-    def _candidates(self, name: str) -> list[str]:
-        return [x for x in _OTHER_NAMES.get(name, ()) if x in self.unused]
+    @functools.cached_property
+    def unused(self) -> dict[str, Any]:
+        """By path, the numeric columns that nothing accounts for."""
+        naming, roles = self.naming, self.paths | self.naming.paths
+        named = {*jax.tree.leaves(roles), *naming.ignored, *naming.extras, "info", "infos"}
+        named |= {name for names in self.layout.names.values() for name in names}
+        # Where the user picked some leaves of the observations, the others were left out by choice.
+        observed = [roles.pop(role, None) for role in ("observations", "next_observations")]
+        named |= _parents(observed) - _parents(roles)
+        patterns = (*self.layout.others, *(x for x in named if x.endswith(".*")))
 
+        def skip(path: str) -> bool:
+            is_named = any(path == x or path.startswith(f"{x}/") for x in named)
+            return is_named or any(fnmatch.fnmatchcase(path, x) for x in patterns)
 
-def find(data: Any, name: str) -> Any:
-    """The column or group `name`. Slashes lead into groups, whether nested or flattened."""
-    if isinstance(data, tuple):
-        data = {str(i): part for i, part in enumerate(data)}
-    if name in data:
-        return data[name]
-    group, _, rest = name.partition("/")
-    if rest and group in data and isinstance(data[group], Mapping | tuple):
-        return find(data[group], rest)
-    below = [key for key in data if isinstance(key, str) and key.startswith(f"{name}/")]
-    members = {key.removeprefix(f"{name}/").partition("/")[0] for key in below}
-    return {member: find(data, f"{name}/{member}") for member in members} or None
+        found = {path: numeric(x) for path, x in walk(self.table, skip)}
+        return {path: x for path, x in found.items() if x is not None}
+
+    @functools.cached_property
+    def unused_numbers(self) -> dict[str, np.ndarray]:
+        """The values of those unused columns that are scalars, or have one number in a row."""
+        return {
+            path: squeezed(read(x)) if x.shape else np.asarray(x[()])
+            for path, x in self.unused.items()
+            if x.shape[1:] in ((), (1,))
+        }
 
 
-def _sliceable(x: Any, name: str) -> PyTree:
-    if isinstance(x, Mapping):
-        return {key: _sliceable(x[key], f"{name}.{key}") for key in x}
-    if isinstance(x, tuple):
-        return tuple(_sliceable(part, f"{name}.{i}") for i, part in enumerate(x))
-    if x is None:
-        return None
-    listed = isinstance(x, list) or (isinstance(x, np.ndarray) and x.ndim == 1)
-    if listed and any(isinstance(first, Mapping) for first in x[:1]):
-        raise TypeError(
-            f"{name} has a dict for each step, but must be one dict of arrays. Stack them: "
-            f"jax.tree.map(lambda *xs: np.stack(xs), *{name})."
-        )
+def numeric(x: Any) -> Any:
+    """`x` as a column or a scalar, or None if it is text, ragged or the like."""
     try:
-        if isinstance(x, jax.Array) or not hasattr(x, "shape"):
-            x = np.asarray(as_array(x, name))
-        if not x.shape:
-            raise ValueError(f"{name} is a single value, but a column has one for each step.")
-        as_array(read(x, slice(1)), name)
-    except TypeError as error:
-        column, *path = name.split(".")
-        if not path:
-            raise
-        raise TypeError(
-            f"{error} Or pick the other leaves, as in "
-            f"columns={{{column!r}: {{'image': '{column}/image'}}}}."
-        ) from None
-    return x
+        return as_column(x, "")
+    except (TypeError, ValueError):
+        return None
 
 
-def read(column: Any, at: slice) -> np.ndarray:
-    x = np.asarray(column[at])
-    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
-
-
-def length(column: PyTree, name: str) -> int:
-    lengths = {label(name, path): len(x) for path, x in named_leaves(column)}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(f"the parts of {name} differ in length: {lengths}.")
-    return max(lengths.values(), default=0)
-
-
-def squeezed(x: np.ndarray) -> np.ndarray:
-    return x[:, 0] if x.shape[1:] == (1,) else x
+def _parents(paths: PyTree) -> set[str]:
+    return {path.rpartition("/")[0] for path in jax.tree.leaves(paths)} - {""}

@@ -4,28 +4,20 @@ from collections.abc import Sequence
 from enum import Enum
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.routing import Router
-from jaxreplay._src.frames import FrameStack, autoreset_mode, stacks_of
+from jaxreplay._src.config import Config, ItemConfig, SequenceConfig, TransitionConfig
 from jaxreplay._src.inputs import arguments
-from jaxreplay._src.inputs.examples import end_leaves, measured_leaf, step_spec
-from jaxreplay._src.inputs.signature import (
-    Align,
-    Autoreset,
-    Evict,
-    ItemSignature,
-    Padding,
-    SequenceSignature,
-    Signature,
-    TransitionSignature,
-)
+from jaxreplay._src.inputs.examples import measured_leaf, step_spec
+from jaxreplay._src.inputs.options import Align, Autoreset, Evict, FrameStack, Padding, stacks_of
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree, Step
-from jaxreplay._src.sampling.base import Sampler, Selector, check_sampler
+from jaxreplay._src.sampling.base import Sampler, config_of_sampler, sampler_of
 from jaxreplay._src.sampling.uniform import Uniform
 from jaxreplay._src.slots import PriorityFrom
 from jaxreplay._src.storage.eviction import Lowest, Reservoir, Survivors
@@ -71,41 +63,18 @@ def item_buffer(
         >>> buffer.sample(jax.random.key(0), 32).data["obs"].shape
         (32, 4)
     """
-    check_sampler(sampler)
-    spec, capacity = Spec.of(example), arguments.integer(capacity, "capacity")
-    arguments.choice(evict, "evict", ("oldest", "reservoir", "lowest_priority", "lowest"))
+    config = ItemConfig(
+        example=Spec.of(example),
+        capacity=capacity,
+        sampler=config_of_sampler(sampler),
+        evict=evict,
+        by=by,
+    )
     if (key is None) == (evict == "reservoir"):
         raise ValueError(
             "evict='reservoir' needs a key, such as jax.random.key(0); no other takes one."
         )
-    if (by is None) == (evict == "lowest"):
-        raise ValueError("evict='lowest' needs by, the path of a scalar leaf; no other takes one.")
-    layout: Layout = ItemRing(Ring.empty(capacity))
-    if evict == "reservoir":
-        layout = Survivors.empty(Reservoir.empty(arguments.random_key(key)), capacity)
-    elif evict == "lowest_priority":
-        layout = Survivors.empty(Lowest.empty(capacity), capacity)
-    elif evict == "lowest":
-        by = (leaf := spec.leaves[i := measured_leaf(spec, by)]).path
-        layout = Survivors.empty(Lowest.empty(capacity, i, leaf), capacity)
-    signature = ItemSignature(spec, capacity, evict, by)
-    buffer = _join(Table.zeros(spec, capacity), layout, signature, sampler)
-    _check_eviction(evict, buffer._router.cores[0].selector)
-    return buffer
-
-
-def _check_eviction(evict: Evict, selector: Selector) -> None:
-    if evict == "lowest_priority" and selector.prioritized is None:
-        raise ValueError(
-            "evict='lowest_priority' needs priorities, and this sampler keeps none. To draw "
-            "uniformly all the same, pass sampler=jaxreplay.Proportional(alpha=0), or go by a leaf "
-            "of the item with evict='lowest'."
-        )
-    if evict != "oldest" and "count" in selector.options:
-        raise ValueError(
-            f"Recent needs evict='oldest'; under {evict!r} the items lie in no order of age. Mix "
-            f"this buffer with a small one that holds the newest, by jaxreplay.mixture."
-        )
+    return empty(config, sampler, key=None if key is None else arguments.random_key(key))
 
 
 def transition_buffer(
@@ -154,22 +123,18 @@ def transition_buffer(
         >>> t.obs.item(), t.next_obs.item(), t.discount.item()
         (11, 12, 0.5)
     """
-    check_sampler(sampler)
-    mode = autoreset_mode(autoreset)
-    arguments.choice(padding, "padding", ("zero", "repeat"))
-    step = step_spec(
-        example, mode, arguments.choice(keep_final_obs, "keep_final_obs", (True, False))
+    config = TransitionConfig(
+        example=step_spec(example),
+        capacity=capacity,
+        sampler=config_of_sampler(sampler),
+        num_envs=num_envs,
+        autoreset=autoreset,
+        n_step=n_step,
+        frame_stack=stacks_of(Spec.of(example.obs, "example.obs"), frame_stack),
+        padding=padding,
+        keep_final_obs=keep_final_obs,
     )
-    n_step, gamma = arguments.integer(n_step, "n_step"), arguments.real(gamma, "gamma", high=1)
-    stacks = stacks_of(Spec.of(example.obs, "example.obs"), frame_stack)
-    needed = n_step + max(k or 1 for k in stacks)
-    capacity, num_envs = _rounded(
-        capacity, num_envs, 1, needed, "n_step and the frames of one stack"
-    )
-    signature = TransitionSignature(
-        step, capacity, num_envs, mode, n_step, stacks, padding, keep_final_obs
-    )
-    return _join(*Transitions.empty(signature, gamma), signature, sampler)
+    return empty(config, sampler, gamma=gamma)
 
 
 def sequence_buffer(
@@ -217,60 +182,56 @@ def sequence_buffer(
         >>> batch.data["obs"].tolist(), batch.in_episode.tolist()
         ([[1, 2, 3]], [[True, True, False]])
     """
-    check_sampler(sampler)
-    spec = Spec.of(example)
-    length, period = arguments.integer(length, "length"), arguments.integer(period, "period")
-    if arguments.choice(within_episode, "within_episode", (True, False)) and episode_end is None:
-        raise ValueError("within_episode needs episode_end, the leaf that marks a last step.")
-    if arguments.choice(align, "align", ("time", "episode")) == "episode" and episode_end is None:
-        raise ValueError("align='episode' needs episode_end, the leaf that marks a last step.")
-    has_dummies = autoreset is not None and autoreset_mode(autoreset) == "next_step"
-    if has_dummies and episode_end is None:
-        raise ValueError(
-            "autoreset='next_step' needs episode_end, the leaf that marks a last step."
-        )
-    ends = None if episode_end is None else end_leaves(spec, episode_end)
-    stride = period if align == "time" else 1
-    capacity, num_envs = _rounded(capacity, num_envs, stride, length, "one window")
-    if capacity < (enough := ceil_div(length + period - 1, stride) * stride * num_envs):
+    config = SequenceConfig(
+        example=Spec.of(example),
+        capacity=capacity,
+        sampler=config_of_sampler(sampler),
+        num_envs=num_envs,
+        length=length,
+        period=period,
+        episode_end=episode_end,
+        within_episode=within_episode,
+        align=align,
+        priority_from=priority_from,
+        autoreset=autoreset,
+    )
+    stride = config.reach.stride
+    enough = ceil_div(config.length + config.period - 1, stride) * stride * config.num_envs
+    if config.capacity < enough:
         arguments.warn(
             f"with this length and period, a window can be overwritten before the next is whole, "
             f"so there may never be one to draw. A capacity of {enough} always holds one (in a "
             f"sharded buffer, for each shard)."
         )
-    arguments.choice(priority_from, "priority_from", ("max", "first", "last"))
-    signature = SequenceSignature(
-        spec,
-        capacity,
-        num_envs,
-        length,
-        period,
-        ends,
-        within_episode,
-        align,
-        priority_from,
-        "next_step" if has_dummies else None,
-    )
-    return _join(*Windows.empty(signature), signature, sampler)
+    return empty(config, sampler)
 
 
-def _join(table: Table, layout: Layout, signature: Signature, sampler: Sampler) -> Buffer:
-    delayed_rows = signature.capacity if isinstance(layout, Lanes) else 0
-    selector = sampler._selector(layout.population, delayed_rows)
-    core = Core(table, layout, selector, jnp.zeros((), jnp.int32), signature)
+def empty(
+    config: Config, sampler: Sampler | None = None, *, gamma: Any = 1.0, key: Array | None = None
+) -> Buffer:
+    """An empty buffer, or one shard of it. The other arguments give what may be traced."""
+    table = Table.zeros(config.stored, config.capacity)
+    layout: Layout
+    if isinstance(config, TransitionConfig):
+        layout = Transitions.empty(config, arguments.real(gamma, "gamma", high=1))
+    elif isinstance(config, SequenceConfig):
+        layout = Windows.empty(config)
+    else:
+        layout = _item_layout(config, key)
+    delayed_rows = config.capacity if isinstance(layout, Lanes) else 0
+    sampler = sampler or sampler_of(config.sampler, {})
+    selector = sampler._selector(config.sampler, layout.population, delayed_rows)
+    core = Core(table, layout, selector, jnp.zeros((), jnp.int32), config)
     return Buffer(Router((as_carry(core),)))
 
 
-def _rounded(
-    capacity: Any, num_envs: Any, period: int, needed: int, purpose: str
-) -> tuple[int, int]:
-    """The capacity, rounded up to whole lanes, and the checked `num_envs`."""
-    capacity = arguments.integer(capacity, "capacity")
-    num_envs = arguments.integer(num_envs, "num_envs")
-    rows = ceil_div(capacity, num_envs * period) * period
-    if rows < needed:
-        raise ValueError(
-            f"capacity {capacity:,} leaves {rows} rows for each of {num_envs} environments, but "
-            f"{purpose} need {needed}. Make it at least {needed * num_envs:,}."
-        )
-    return arguments.integer(rows * num_envs, "capacity, once rounded up,"), num_envs
+def _item_layout(config: Config, key: Array | None) -> Layout:
+    capacity = config.capacity
+    if config.evict == "oldest":
+        return ItemRing(Ring.empty(capacity))
+    if config.evict == "reservoir":
+        return Survivors.empty(Reservoir.empty(jax.random.key(0) if key is None else key), capacity)
+    if config.evict == "lowest_priority":
+        return Survivors.empty(Lowest.empty(capacity), capacity)
+    by = measured_leaf(config.example, config.by)
+    return Survivors.empty(Lowest.empty(capacity, by, config.example.leaves[by]), capacity)

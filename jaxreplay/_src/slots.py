@@ -35,6 +35,7 @@ class Changes(NamedTuple):
     reused: bool = False  # whether every closed slot is among the opened ones
     delay: Delay | None = None  # None if the opened slots are the inputs, in order
     lanes: Array | None = None  # int32[lanes]: the lanes that were written, unless that is all
+    opened_before: Array | None = None  # int32[lanes]: their `Population.opened` before the write
 
 
 class Population(NamedTuple):
@@ -46,6 +47,8 @@ class Population(NamedTuple):
     size: Array  # int32[]: how many slots are open
     counts: Array  # int32[lanes]: how many of each lane's
     first: Array  # int32[lanes]: the place in the lane from which to look for the oldest
-    gaps: bool  # If False, a lane's open slots are the run that starts at `first`.
+    # int32[lanes]: how many of each lane's slots have ever opened, modulo its slots. It is None if
+    # there can be no gaps, so that a lane's open slots are the run that starts at `first`.
+    opened: Array | None
     is_open: Callable[[Array], Array]  # of slots in an array of any shape
     age: Callable[[Array], Array]  # likewise

@@ -99,3 +99,14 @@ def test_the_hint_for_is_full_is_right_after_masked_adds():
         _ = buffer.is_full
     hint = str(error.value).split("`")[1]
     assert not eval(hint) and eval(hint, {"buffer": buffer.add(np.arange(4))})
+
+
+def test_map_data_sees_what_its_function_has_captured_by_now():
+    scale = [2]
+
+    def scaled(items):
+        return items * scale[0]
+
+    buffer = jr.item_buffer(0, 9000).add(np.arange(8999)).map_data(scaled)  # in several chunks
+    scale[0] = 3
+    assert buffer.map_data(scaled).contents()[0].tolist() == [*range(0, 6 * 8999, 6), 0]

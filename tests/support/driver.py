@@ -36,7 +36,11 @@ def operations_of(kind, sampler):
     """The names of the methods of `Run` that `kind` supports, repeated by how often to call."""
     storage = kind.storage
     model = Model([storage.model()], sampler)
-    names = ["add"] * 7 + ["update"] * 4 + ["clear", "keep", "rewrite", "accumulate", *READS * 2]
+    names = (
+        ["add"] * 7
+        + ["update"] * 4
+        + ["clear", "keep", "rewrite", "accumulate", "map_data", *READS * 2]
+    )
     names += ["alpha"] * (not model.is_custom)
     names += ["retune"] * 2 * isinstance(sampler, jr.Recent | jr.Blend | jr.Custom)
     has_ages = kind.shards == 1 and getattr(storage, "evict", "oldest") == "oldest"
@@ -58,6 +62,18 @@ def operations_of(kind, sampler):
 @functools.partial(jax.jit, static_argnames=("strategy", "terminal_fn", "n_step"))
 def relabel(buffer, batch, key, **options):
     return jr.hindsight(buffer, batch, key, reward_fn, **options)
+
+
+def remap(steps, scale):
+    """New values that depend on the old ones, and on the whole stack of frames."""
+    if isinstance(steps, dict):
+        return {"x": steps["x"] * scale + 1}
+    ids = steps.obs["id"] if isinstance(steps.obs, dict) else steps.obs
+    frames = (ids % 8).reshape(*np.shape(steps.action), -1).sum(-1).astype(np.float32)
+    return {
+        "extras": {"x": steps.extras["x"] * scale + frames[..., None]},
+        "action": steps.action // 2,
+    }
 
 
 class Run:
@@ -207,6 +223,13 @@ class Run:
         if mask.ndim == 1:
             values, mask = row((values, mask), np.s_[:, None])
         self.overwrite(ids, values, mask, combine)
+
+    def map_data(self):
+        self.buffer = self.buffer.map_data(remap, np.float32(0.5))
+        for storage in (x for model in self.models.values() for x in model.storages):
+            storage.map(functools.partial(remap, scale=0.5))
+        for model in self.models.values():
+            model.refresh()
 
     def overwrite(self, ids, values, mask, combine="last"):
         """The model's side of a write of `[row, step]` values. In order, so the last row wins."""

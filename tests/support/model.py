@@ -52,6 +52,10 @@ class Items:
     def clear(self):
         self.items = []
 
+    def map(self, fn):
+        for row in self.items:
+            row["step"] = row["step"] | fn(row["step"])
+
     def held(self, env):
         return self.items
 
@@ -109,6 +113,12 @@ class Transitions:
 
     def clear(self):
         self.cleared, self.flagless_end = list(self.written), False
+
+    def map(self, fn):
+        for episode in itertools.chain(*self.episodes):
+            for t, row in enumerate(episode):
+                if step := row["step"]:
+                    row["step"] = step.replace(**fn(step.replace(obs=self._stacked(episode, t))))
 
     def _stacked(self, episode, t):
         """Of an observation with goals, only "id" is stacked."""
@@ -231,6 +241,10 @@ class Sequences:
 
     def clear(self):
         self.cleared = [len(log) for log in self.log]
+
+    def map(self, fn):
+        for row in itertools.chain(*self.log):
+            row["step"] = row["step"] | fn(row["step"])
 
     def held(self, env):
         return self.log[env][self.cleared[env] :][-self.rows :]

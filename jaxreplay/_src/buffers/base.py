@@ -2,24 +2,27 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import serialization
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxreplay._src.buffers import checks, refusals
 from jaxreplay._src.buffers.core import Core
-from jaxreplay._src.buffers.describe import describe, fingerprint, state_of
+from jaxreplay._src.buffers.describe import describe, state_of
 from jaxreplay._src.buffers.routing import Change, Router, WithStatic
+from jaxreplay._src.buffers.serialization import fingerprint, register
+from jaxreplay._src.buffers.settings import settings_of
 from jaxreplay._src.buffers.stats import priority_stats
 from jaxreplay._src.buffers.weights import Normalize
+from jaxreplay._src.config import Config
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.inputs.casts import cast, owned
-from jaxreplay._src.inputs.spec import Spec, label
+from jaxreplay._src.inputs.spec import label
 from jaxreplay._src.records import Batch, Index, PyTree, no_attribute
 from jaxreplay._src.storage.layout import ReadOptions
 from jaxreplay._src.xla.arrays import is_key, saturating_sum, take
@@ -68,7 +71,7 @@ class Buffer:
         vars(self).update(_router=router, _fingerprint=known_fingerprint or fingerprint(router))
 
     def __init_subclass__(cls) -> None:
-        _register(cls)
+        register(cls)
 
     @property
     def size(self) -> Array:
@@ -87,7 +90,22 @@ class Buffer:
     @property
     def capacity(self) -> int:
         """How many items or steps fit."""
-        return sum(core.signature.capacity for core in self._router.cores) * self._router.shards
+        return sum(core.config.capacity for core in self._router.cores) * self._router.shards
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """The buffer's `kind`, and its constructor's arguments by their names. It is read-only.
+
+        The kind is `"items"`, `"transitions"`, `"sequences"` or `"mixture"`. A mixture's `pools`
+        have settings of their own, and a sharded buffer also has `shards` and `axis`. Gamma, alpha,
+        counts, shares and params are those of now, or None while they are traced or abstract.
+
+        Example:
+            >>> buffer = jaxreplay.item_buffer(0, 4, sampler=jaxreplay.RankBased()).with_alpha(0.9)
+            >>> buffer.settings["kind"], buffer.settings["capacity"], buffer.settings["sampler"]
+            ('items', 4, RankBased(alpha=0.9, segments=None))
+        """
+        return settings_of(self._router)
 
     @property
     def rejected_priorities(self) -> Array:
@@ -177,7 +195,7 @@ class Buffer:
         self._require("sample" if gamma is None else "gamma")
         steps = None
         if n_step is not None:
-            most = min(signature.n_step for signature in self._require("n_step"))
+            most = min(config.n_step for config in self._require("n_step"))
             steps = arguments.step_count(n_step, "n_step", most)
         return self._router.sample(
             arguments.random_key(key),
@@ -237,7 +255,7 @@ class Buffer:
         the last axis.
         """
         self._require("index_of")
-        position, slots = self._router.position(pool), cast(slots, _INT, "slots")
+        position, slots = self._router.config.position(pool), cast(slots, _INT, "slots")
         slots = jnp.asarray(slots)
         pools = None if pool is None else jnp.full_like(slots, position)
         index = Index(slots, jnp.zeros_like(slots, jnp.uint32), pools)
@@ -254,7 +272,7 @@ class Buffer:
             >>> buffer.get(buffer.index_at(jnp.arange(2))).data.tolist()
             [9, 8]
         """
-        position = self._router.position(pool)
+        position = self._router.config.position(pool)
         self._require("index_at", pool=position)
         age, env = cast(age, _INT, "age"), cast(env, _INT, "env")
         try:
@@ -309,7 +327,7 @@ class Buffer:
 
     def sampler_state(self, index: Index) -> PyTree:
         """Under `Custom`, alone or in a `Blend`: the examples' states, and zeros where stale."""
-        index, specs = self._index(index), set(self._state_specs)
+        index, specs = self._index(index), {x.states for x in self._router.config.pools}
         if None in specs or len(specs) > 1:
             raise TypeError(
                 "sampler_state needs a Custom sampler, and in a mixture one with the same state in "
@@ -374,8 +392,8 @@ class Buffer:
             >>> items.tolist(), mask.tolist()
             ([7, 8, 0], [True, True, False])
         """
-        (signature,) = self._require("contents")
-        return self._router.survey(Core.contents, axis=signature.BATCH_AXES - 1)
+        (config,) = self._require("contents")
+        return self._router.survey(Core.contents, axis=0 if config.storage == "items" else 1)
 
     def stats(self) -> dict[str, Array]:
         """Scalars to log. It takes a pass over the buffer.
@@ -420,8 +438,7 @@ class Buffer:
 
     def with_alpha(self, alpha: Any) -> Self:
         """The same contents under another exponent. `Proportional` takes a pass over its slots."""
-        self._require("with_alpha")
-        if any(self._state_specs):
+        if any(config.sampler.uses("Custom") for config in self._require("with_alpha")):
             raise TypeError("a Custom sampler has no alpha. Use with_sampler(params=...).")
         return self._apply(Change(Core.with_options, ({"alpha": arguments.real(alpha, "alpha")},)))
 
@@ -441,14 +458,14 @@ class Buffer:
             [0.0, 0.0, 0.5, 0.5]
         """
         self._require("with_sampler")
-        options, checks = {}, [core.selector.options for core in self._router.cores]
+        options, checkers = {}, [core.selector.options for core in self._router.cores]
         named = (
             ("count", count, "Recent"),
             ("shares", shares, "Blend"),
             ("params", params, "Custom"),
         )
         for name, value, sampler in (x for x in named if x[1] is not None):
-            if not (checked := [own[name](value) for own in checks if name in own]):
+            if not (checked := [own[name](value) for own in checkers if name in own]):
                 raise TypeError(
                     f"this buffer's sampler has no {name}. That is for a {sampler} that was made "
                     f"with {name}."
@@ -463,7 +480,7 @@ class Buffer:
         """
         self._require("clear")
         where = arguments.per_row(where, "where", (), bool)
-        position = None if pool is None else self._router.position(pool)
+        position = None if pool is None else self._router.config.position(pool)
         return self._apply(Change(Core.clear, (where,), pool=position))
 
     def peek(self, n: int) -> Batch:
@@ -487,12 +504,12 @@ class Buffer:
                 added. Without them, each such step is only bootstrapped from, not drawn.
             pool: In a mixture, the pool. Without it, all pools that have episodes.
         """
-        position = None if pool is None else self._router.position(pool)
+        position = None if pool is None else self._router.config.position(pool)
         pools = enumerate(self._router.cores)
-        chosen = [i for i, x in pools if position in (None, i) and x.signature.tracks_episodes]
+        chosen = [i for i, x in pools if position in (None, i) and x.config.tracks_episodes]
         for i in chosen or [position or 0]:  # If none has episodes, that is an error.
-            (signature,) = self._require("end_episodes", pool=i)
-            where, final_obs = signature.ending(where, final_obs, self._router.shards)
+            (config,) = self._require("end_episodes", pool=i)
+            where, final_obs = checks.ending(config, where, final_obs)
         args = final_obs, where
         return self._apply(Change(Core.end_episodes, args, axis=0, pool=position, data_axes=1))
 
@@ -525,15 +542,40 @@ class Buffer:
         """
         sums = arguments.choice(combine, "combine", ("last", "sum")) == "sum"
         index = self._index(index)
-        for signature in self._require("update_data"):  # Every pool must be able to take them.
-            checked = signature.values(values, mask, np.shape(index.slot), "values")
+        for config in self._require("update_data"):  # Every pool must be able to take them.
+            *checked, axes = checks.update(config, values, mask, np.shape(index.slot))
         for path, x in checked[0].items():
             if sums and (is_key(x.dtype) or x.dtype == np.bool_):
                 raise TypeError(
                     f"combine='sum' needs numbers, but {label('values', path)} is {x.dtype}."
                 )
-        axes, op = len(signature.value_axes(np.shape(index.slot))), Core.update_data
-        return self._apply(Change(WithStatic(op, (sums,)), checked, index, data_axes=axes))
+        op = WithStatic(Core.update_data, (sums,))
+        return self._apply(Change(op, tuple(checked), index, data_axes=len(axes)))
+
+    def map_data(self, fn: Callable[..., PyTree], *args: Any, pool: str | None = None) -> Self:
+        """Rewrite some leaves of every stored item or step, whether or not it can be drawn now.
+
+        That is how to relabel rewards: an n-step return also reads steps that no index names.
+
+        Args:
+            fn: `(steps, *args) -> values`. It gets a chunk of items or steps along one leading
+                axis, in no order and padded with zeros; for transitions, `Step`s with stacked
+                observations. It returns some of their leaves, as `update_data` takes them.
+            *args: Pytrees of arrays, such as a network's parameters.
+            pool: In a mixture, the pool. Without it, all pools.
+
+        Example:
+            >>> buffer = jaxreplay.item_buffer({"x": 0, "y": 0}, 4).add({"x": [1, 2], "y": [0, 0]})
+            >>> buffer = buffer.map_data(lambda items, scale: {"y": scale * items["x"]}, 10)
+            >>> buffer.peek(2).data["y"].tolist()
+            [10, 20]
+        """
+        self._require("map_data")
+        if not callable(fn):
+            raise TypeError(f"map_data takes a function, and then its arguments, got {fn!r}.")
+        position = None if pool is None else self._router.config.position(pool)
+        op, args = functools.partial(Core.map_data, fn=fn), jax.tree.map(owned, args)
+        return self._apply(Change(op, (args,), pool=position, retraces=True))
 
     def __repr__(self) -> str:
         return f"{describe(self._router)[:-1]}{state_of(self._router, lambda: self.size)})"
@@ -552,13 +594,13 @@ class Buffer:
         envs: Any,
         on_host: bool = False,
     ) -> tuple[Change, tuple[int, ...]]:
-        """An add and its batch axes. For `on_host`, see `Signature.items`."""
-        position = self._router.position(pool)
-        (signature,) = self._require("add" if envs is None else "envs", pool=position)
-        lanes = signature.lanes * self._router.shards
+        """An add and its batch axes. For `on_host`, see `checks.added`."""
+        position = self._router.config.position(pool)
+        (config,) = self._require("add" if envs is None else "envs", pool=position)
+        lanes = config.lanes
         if envs is not None:
             lanes = (envs := arguments.env_numbers(envs, lanes)).size
-        items, shape = signature.items(items, lanes, on_host)
+        items, shape = checks.added(config, items, lanes, on_host)
         if priority is not None:
             priority = arguments.per_row(priority, "priority", shape, np.float32, on_host)
         if mask is not None:
@@ -567,12 +609,6 @@ class Buffer:
             self._router.check_split(shape, "what you add")
         axis = len(shape) - 1 if envs is None else None
         return Change(Core.add, (items, priority, mask, envs), None, axis, position), shape
-
-    @property
-    def _state_specs(self) -> list[Spec | None]:
-        """For each core, what its `Custom` keeps for an example."""
-        parts = (core.selector.prioritized for core in self._router.cores)
-        return [None if part is None else part.state_spec for part in parts]
 
     def _apply(self, change: Change, drawn: Index | None = None) -> Self:
         return self._with(self._router.apply(change, drawn))
@@ -593,8 +629,10 @@ class Buffer:
         """A count, summed over pools and shards, in an array that outlives a donated buffer."""
         return _sum([read(core) for core in self._router.cores], len(self._router.stacked_axes))
 
-    def _require(self, operation: str, stacked: bool = False, pool: int | None = None) -> list[Any]:
-        """The signatures of all cores or of one `pool`. Raises if they lack the `operation`."""
+    def _require(
+        self, operation: str, stacked: bool = False, pool: int | None = None
+    ) -> list[Config]:
+        """The configs of all cores or of one `pool`. Raises if they lack the `operation`."""
         if (axes := self._router.stacked_axes) and not stacked:
             raise ValueError(
                 f"this is a stack of buffers with leading axes {axes}. Call its "
@@ -604,8 +642,8 @@ class Buffer:
             raise TypeError(self._router.REFUSALS[operation])
         cores = self._router.cores if pool is None else [self._router.cores[pool]]
         for core in cores:
-            core.signature.require(operation)
-        return [core.signature for core in cores]
+            refusals.require(core.config, operation)
+        return [core.config for core in cores]
 
     def _index(self, index: Index, operation: str = "get") -> Index:
         self._require(operation)
@@ -622,38 +660,7 @@ class Buffer:
         return jax.tree.map(owned, index)
 
 
-def _register(cls: type[Buffer]) -> None:
-    """Make `cls` a pytree whose one child, the router, has the fingerprint as its key.
-
-    Small leaves are packed into shared arrays, so buffers of different settings can have leaves
-    of the same shapes. Tools that go by keys, such as Orbax, then still tell them apart.
-    """
-    jax.tree_util.register_pytree_with_keys(
-        cls,
-        lambda x: ([(jax.tree_util.DictKey(x._fingerprint), x._router)], x._fingerprint),
-        lambda known, children: cls(*children, known),  # type: ignore[call-arg]
-        lambda x: ([x._router], x._fingerprint),
-    )
-
-    def from_state_dict(buffer: Buffer, state: dict[str, Any]) -> Buffer:
-        if (saved := state.get(buffer._fingerprint)) is not None:
-            router = serialization.from_state_dict(buffer._router, saved)
-            # flax checks no shapes. A stack of buffers has leading axes beyond the example's.
-            pairs = zip(jax.tree.leaves(router), jax.tree.leaves(buffer), strict=True)
-            if all(x.shape[x.ndim - like.ndim :] == like.shape for x, like in pairs):
-                return buffer._with(router)
-        raise ValueError(
-            f"the saved buffer has other settings, shapes or dtypes than {buffer}, or it is from "
-            f"another release or kind of device. Restore it where and as it was made. To move it "
-            f"on, use jaxreplay.save and load, and to change its settings, jaxreplay.transfer."
-        )
-
-    serialization.register_serialization_state(
-        cls, lambda x: {x._fingerprint: serialization.to_state_dict(x._router)}, from_state_dict
-    )
-
-
-_register(Buffer)
+register(Buffer)
 
 
 @functools.partial(jax.jit, static_argnums=1)

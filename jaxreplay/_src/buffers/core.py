@@ -1,5 +1,6 @@
 """What each operation means, for one table, one layout and one selector."""
 
+import dataclasses
 import math
 from typing import Any, Self
 
@@ -8,10 +9,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxreplay._src.inputs.signature import Signature
+from jaxreplay._src.buffers import checks
+from jaxreplay._src.config import Config
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.sampling.base import Selector
-from jaxreplay._src.sampling.prioritized import Offered
+from jaxreplay._src.sampling.codes import Offered
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.storage.layout import Placement, ReadOptions
 from jaxreplay._src.storage.table import Table
@@ -19,6 +21,7 @@ from jaxreplay._src.structures.noise import Noise
 from jaxreplay._src.xla.arrays import (
     NOWHERE,
     align,
+    ceil_div,
     count,
     iota,
     last_of_each,
@@ -29,6 +32,7 @@ from jaxreplay._src.xla.arrays import (
 )
 
 ASTRAY = -(2**31)  # in place of a slot that belongs to another shard
+_MAPPED_BYTES, _MAPPED_ROWS = 2**24, 2**12  # the most in one chunk of `map_data`
 
 
 class Drawn(struct.PyTreeNode):
@@ -48,11 +52,19 @@ class Core(struct.PyTreeNode):
     """Arguments are already checked, and an index is this core's own. It may have any shape."""
 
     table: Table
-    layout: Any  # a Layout, of the class that the signature implies
+    layout: Any  # a Layout, of the class that the config implies
     selector: Selector
     added: Array  # int32[]. It must depend on no data, to stay unbatched under vmap.
-    signature: Signature = struct.field(pytree_node=False)
-    axis_name: str | None = struct.field(pytree_node=False, default=None)  # of the shards
+    config: Config = struct.field(pytree_node=False)
+
+    @property
+    def axis_name(self) -> Any:
+        return self.config.axis_name
+
+    def as_shard(self, shards: int, axis_name: Any) -> Self:
+        """This core, as one of so many along that axis of a mesh."""
+        config = dataclasses.replace(self.config, shards=shards, axis_name=axis_name)
+        return self.replace(config=config)
 
     # Writing
 
@@ -65,7 +77,7 @@ class Core(struct.PyTreeNode):
         is_real: Array | None = None,
     ) -> Self:
         """If `is_real` is given, the other rows are padding, and do not count in `added`."""
-        shape = self.signature.spec.batch_axes(items)
+        shape = self.config.example.batch_axes(items)
         if 0 in shape:
             return self
         added = math.prod(shape) if is_real is None else count(is_real)
@@ -82,7 +94,7 @@ class Core(struct.PyTreeNode):
 
     def _own_envs(self, envs: Array, added: Array | int) -> tuple[Array, Array | int]:
         """Every shard gets such an add whole. It takes its own lanes, and the first counts it."""
-        lanes = self.signature.lanes
+        lanes = self.config.num_envs
         if self.axis_name is not None:
             shard = lax.axis_index(self.axis_name)
             envs, added = envs - shard * lanes, jnp.where(shard == 0, jnp.int32(added), 0)
@@ -90,23 +102,18 @@ class Core(struct.PyTreeNode):
         return envs if envs.size == 1 else last_of_each(envs), added
 
     def end_episodes(self, final_obs: PyTree, where: Array) -> Self:
-        if not self.signature.tracks_episodes:  # such as one pool of a mixture
+        if not self.config.tracks_episodes:  # such as one pool of a mixture
             return self
         new, offered = self.admit(None, jnp.ones(1, bool))
         return new.adopt(self.layout.end_episodes(where, final_obs), offered)
 
     def admit(self, priority: Array | None, wanted: Array) -> tuple[Self, Offered | None]:
         """The first half of a write: check the priorities of its `wanted` inputs."""
-        if (part := self.selector.prioritized) is None:
-            return self, None
-        part, offered = part.admit(priority, wanted, self.size, self.axis_name)
-        return self.replace(selector=self.selector.with_prioritized(part)), offered
+        selector, offered = self.selector.admit(priority, wanted, self.size, self.axis_name)
+        return self.replace(selector=selector), offered
 
     def first_priorities(self, offered: Offered | None, states: PyTree = None) -> Array | None:
-        part = self.selector.prioritized
-        if part is None or offered is None:
-            return None
-        return part.first_priorities(offered.priorities, states)
+        return offered and self.selector.first_priorities(offered.priorities, states)
 
     def adopt(self, placed: Placement, offered: Offered | None) -> Self:
         """The second half of a write: store the rows, and tell the selector."""
@@ -115,14 +122,14 @@ class Core(struct.PyTreeNode):
         return self.replace(table=table, layout=placed.layout, selector=selector)
 
     def update_priorities(self, index: Index, priorities: Array, mask: Array | None) -> Self:
-        if priorities.size == 0 or (part := self.selector.prioritized) is None:
+        if priorities.size == 0 or not self.config.has_priorities:
             return self
         if mask is not None:
             index = index.replace(slot=jnp.where(mask, index.slot, -1))
         slots, lost = self._open_slots(index).ravel(), count(index.slot == ASTRAY)
-        part = part.update(slots, priorities.ravel(), lost)
-        layout = self.layout.reprioritized(slots, part.priorities)
-        return self.replace(layout=layout, selector=self.selector.with_prioritized(part))
+        selector = self.selector.update(slots, priorities.ravel(), lost)
+        layout = self.layout.reprioritized(slots, selector.priorities)
+        return self.replace(layout=layout, selector=selector)
 
     def update_data(
         self, index: Index, values: dict[str, Array], mask: Array | None, sums: bool
@@ -130,17 +137,42 @@ class Core(struct.PyTreeNode):
         if index.slot.size == 0:
             return self
         rows = self.rows(index)
-        rows = (rows if mask is None else only(align(mask, rows), rows)).ravel()
+        rows = rows if mask is None else only(align(mask, rows), rows)
+        return self.rewrite(values, rows.ravel(), "sum" if sums else "last")
+
+    def rewrite(self, values: dict[str, Array], rows: Array, combine: str | None = None) -> Self:
+        """Write `values`, by their paths, to flat `rows`. With `combine`, those may repeat."""
         data = self.table.spec.unflatten(values.get(x.path) for x in self.table.spec.leaves)
-        distinct = last_of_each(rows)
+        distinct, sums = rows if combine is None else last_of_each(rows), combine == "sum"
         table = self.table.accumulate(rows, data) if sums else self.table.write(distinct, data)
         return self.replace(table=table, layout=self.layout.rewritten(distinct, table, values))
 
+    def mapped(self, rows: Array, args: tuple[Any, ...], fn: Any) -> tuple[dict[str, Array], Array]:
+        """What `fn` makes of the items or steps in flat `rows`, as the arguments of `rewrite`."""
+        steps, is_step = self.layout.steps(self.table, rows)
+        values = fn(steps, *args)
+        name, axes = "what map_data's function returns", "those of the chunk that it was given"
+        return checks.new_values(self.config, values, rows.shape, name, axes), only(is_step, rows)
+
+    def map_data(self, args: tuple[Any, ...], fn: Any) -> Self:
+        chunks = ceil_div(self.config.capacity * self.config.example_bytes, _MAPPED_BYTES)
+        chunks = min(
+            max(chunks, ceil_div(self.config.capacity, _MAPPED_ROWS)), self.config.capacity
+        )
+        size = ceil_div(self.config.capacity, chunks)
+
+        def one(core: Self, start: Array) -> tuple[Self, None]:
+            rows = start + iota(size)
+            return core.rewrite(*core.mapped(rows, args, fn)), None
+
+        starts = self.layout.ring.in_turn(iota(chunks) * size)
+        return lax.scan(one, self, starts)[0]
+
     def with_options(self, options: dict[str, Any]) -> Self:
         selector, layout = self.selector.with_options(options, self.layout.population), self.layout
-        if "params" in options and (part := selector.prioritized):  # They change the priorities.
+        if "params" in options:  # They change the priorities.
             slots = iota(layout.num_slots)
-            layout = layout.reprioritized(only(layout.is_open(slots), slots), part.priorities)
+            layout = layout.reprioritized(only(layout.is_open(slots), slots), selector.priorities)
         return self.replace(selector=selector, layout=layout)
 
     def clear(self, where: Array) -> Self:
@@ -153,7 +185,7 @@ class Core(struct.PyTreeNode):
 
     def after(self, reads: PyTree) -> Self:
         """The same core, whose next write XLA schedules after `reads`."""
-        return self.replace(layout=self.layout.replace(ring=self.layout.ring.after(reads)[0]))
+        return self.replace(layout=self.layout.with_ring(self.layout.ring.after(reads)[0]))
 
     # Naming examples
 
@@ -209,21 +241,19 @@ class Core(struct.PyTreeNode):
         return jnp.where(slots != NOWHERE, self.layout.age(slots), -1)
 
     def priorities(self, index: Index) -> Array:
-        slots, part = self._open_slots(index).ravel(), self.selector.prioritized
-        priorities = jnp.where(
-            slots != NOWHERE, part.priorities(slots) if part else jnp.float32(1), 0
-        )
+        slots = self._open_slots(index).ravel()
+        priorities = jnp.where(slots != NOWHERE, self.selector.priorities(slots), 0)
         return priorities.reshape(index.slot.shape)
 
     def sampler_state(self, index: Index) -> PyTree:
-        slots, part = self._open_slots(index).ravel(), self.selector.prioritized
-        assert part is not None
-        return _unflattened(zero_unless(slots != NOWHERE, part.states(slots)), index.slot.shape)
+        slots = self._open_slots(index).ravel()
+        states = zero_unless(slots != NOWHERE, self.selector.states(slots))
+        return _unflattened(states, index.slot.shape)
 
     @property
     def rejected(self) -> Array:
-        part = self.selector.prioritized
-        return 0 * self.added if part is None else part.num_rejected
+        rejected: Any = self.selector.rejected
+        return rejected if self.config.has_priorities else 0 * self.added
 
     def contents(self) -> tuple[PyTree, Array]:
         return self.layout.contents(self.table)
@@ -304,7 +334,7 @@ class Core(struct.PyTreeNode):
 
     @property
     def _is_biased(self) -> bool:
-        return self.selector.prioritized is not None or self.axis_name is not None
+        return self.config.has_priorities or self.axis_name is not None
 
     def _filled(self, population: Population, batch_size: int) -> Array:
         """The valid share of a batch. Probabilities count its invalid places too."""

@@ -1,9 +1,6 @@
 """Says what a buffer is, to people."""
 
-import dataclasses
-import hashlib
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import Array
@@ -12,22 +9,11 @@ from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.routing import Router
 
 
-def arguments_of(core: Core) -> dict[str, Any]:
-    """What a core was built with, apart from what may be traced."""
-    fields = {x.name: getattr(core.signature, x.name) for x in dataclasses.fields(core.signature)}
-    settings = fields | core.selector.settings
-    return {"storage": core.signature.STORAGE, **settings, "spec": core.signature.spec.leaves}
-
-
-def fingerprint(router: Router) -> str:
-    """A name that only buffers of the same settings, shapes and dtypes share, in any process."""
-    settings = router.names, router.shards, [arguments_of(core) for core in router.cores]
-    return f"settings_{hashlib.sha256(repr(settings).encode()).hexdigest()[:16]}"
-
-
 def describe(router: Router) -> str:
     def one(core: Core) -> str:
-        settings = arguments_of(core) | {"spec": core.signature.spec}
+        config = core.config
+        settings = {"storage": config.storage} | config.arguments() | config.sampler.to_json()
+        settings["spec"] = config.example
         return f"Buffer({', '.join(f'{name}={value}' for name, value in settings.items())})"
 
     if router.names:

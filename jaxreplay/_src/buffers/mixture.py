@@ -10,9 +10,9 @@ from jax import Array
 
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import Core
-from jaxreplay._src.buffers.describe import arguments_of
 from jaxreplay._src.buffers.pools import Pools
 from jaxreplay._src.buffers.routing import Router
+from jaxreplay._src.config import BufferConfig
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import Index
@@ -55,8 +55,12 @@ class Mixture(Buffer):
             >>> int(memory.with_pool("a", shorter).size)
             0
         """
-        cores, i, core = list(self._router.cores), self._router.position(name), _single(buffer)
-        if core is None or arguments_of(core) != arguments_of(cores[i]):
+        cores, i, core = (
+            list(self._router.cores),
+            self._router.config.position(name),
+            _single(buffer),
+        )
+        if core is None or _settings(core) != _settings(cores[i]):
             raise ValueError(
                 f"pool {name!r} is a {self.pools[name]}, and cannot be replaced by {buffer}."
             )
@@ -64,6 +68,10 @@ class Mixture(Buffer):
             _check_gammas(dict(zip(self.names, cores, strict=True)) | {name: core})
         cores[i] = core
         return self._with(self._router.replace(cores=tuple(cores)))
+
+
+def _settings(pool: Core) -> dict[str, Any]:
+    return BufferConfig((pool.config,)).to_json()["settings"]
 
 
 def _single(buffer: Any) -> Core | None:
@@ -138,7 +146,7 @@ def _check_alike(pools: dict[str, Core]) -> None:
 
 def _known_gamma(pool: Core) -> float | None:
     """A transition pool's gamma, unless it is traced or abstract."""
-    gamma = pool.layout.view.gamma if pool.signature.STORAGE == "transitions" else None
+    gamma = pool.layout.view.gamma if pool.config.storage == "transitions" else None
     known = isinstance(gamma, Array | np.ndarray) and not isinstance(gamma, jax.core.Tracer)
     return float(np.asarray(gamma).flat[0]) if known else None
 

@@ -69,9 +69,7 @@ def _given(priority: Array) -> Array:
 
 
 def _assigned(core: Core, slots: Array, priorities: Array, states: PyTree) -> Core:
-    assert core.selector.prioritized is not None
-    part = core.selector.prioritized.assign(slots, priorities, states)
-    return core.replace(selector=core.selector.with_prioritized(part))
+    return core.replace(selector=core.selector.assign(slots, priorities, states))
 
 
 def _flat(tree: PyTree) -> PyTree:

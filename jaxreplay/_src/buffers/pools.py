@@ -1,7 +1,7 @@
 """Routes operations to the pools of a mixture."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -33,11 +33,6 @@ class Pools(Router):
     @property
     def names(self) -> tuple[str, ...]:
         return self.pool_names
-
-    def position(self, pool: Any) -> int:
-        if not isinstance(pool, str) or pool not in self.names:
-            raise ValueError(f"pool must be one of {list(self.names)}, got {pool!r}.")
-        return self.names.index(pool)
 
     def to_core(self, i: int, core: Core, index: Index) -> Index:
         return Index(jnp.where(jnp.asarray(index.pool) == i, index.slot, -1), index.lap)

@@ -14,6 +14,7 @@ from jax import Array
 from jaxreplay._src.buffers import reads
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.weights import Normalize, reference_bias, weigh
+from jaxreplay._src.config import BufferConfig
 from jaxreplay._src.inputs.arguments import warn
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.storage.layout import ReadOptions
@@ -45,6 +46,9 @@ class Change(struct.PyTreeNode):
     pool: int | None = struct.field(pytree_node=False, default=None)  # None: every pool
     # If `args[0]` is data for the table, how many batch axes it has.
     data_axes: int | None = struct.field(pytree_node=False, default=None)
+    # Whether `op` calls a user's function. It is then traced anew, since what that has captured may
+    # have changed.
+    retraces: bool = struct.field(pytree_node=False, default=False)
 
 
 class Router(struct.PyTreeNode):
@@ -112,7 +116,8 @@ class Router(struct.PyTreeNode):
                     waits = self._changes(Core.after, i, core, None, (read.result,), read.axis)
                     core = core.replace(**waits)
                 op, index, args, axis = change.op, change.index, change.args, change.axis
-                changes = _changes(self.replace(cores=()), op, i, core, index, args, axis)
+                compiled = _compiled_changes() if change.retraces else _changes
+                changes = compiled(self.replace(cores=()), op, i, core, index, args, axis)
                 if changes:
                     cores[i] = core.replace(**changes)
                     _count_copy(core, cores[i], changes)
@@ -175,14 +180,9 @@ class Router(struct.PyTreeNode):
         """The pools' names, of which a buffer that is no mixture has none."""
         return ()
 
-    def position(self, pool: Any) -> int:
-        """Which core the argument `pool` names."""
-        if pool is not None:
-            raise TypeError(
-                f"pool={pool!r} is for a jaxreplay.mixture, and this buffer has no pools. Leave "
-                f"it out."
-            )
-        return 0
+    @property
+    def config(self) -> BufferConfig:
+        return BufferConfig(tuple(core.config for core in self.cores), self.names)
 
     def check_split(self, shape: tuple[int, ...], name: str) -> None:
         """Refuse batch axes that do not divide among the shards."""
@@ -264,8 +264,12 @@ def _last_axis(index: Index) -> int:
     return np.ndim(index.slot) - 1
 
 
-# Jitted, so that eager calls compile once.
-_changes = jax.jit(Router._changes, static_argnums=(1, 2, 6))
+def _compiled_changes() -> Callable[..., dict[str, Any]]:
+    """`Router._changes` under a `jit` of its own, which shares no trace with another."""
+    return jax.jit(functools.partial(Router._changes), static_argnums=(1, 2, 6))
+
+
+_changes = _compiled_changes()  # so that eager calls compile once
 
 
 @functools.partial(jax.jit, static_argnums=(2, 5))

@@ -3,14 +3,13 @@
 Functions that take a `pool` take its position, which is 0 in a buffer that is no mixture.
 """
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import Array
 
-from jaxreplay._src.buffers import describe, moving
+from jaxreplay._src.buffers import moving
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.members import Members as Members
@@ -19,17 +18,16 @@ from jaxreplay._src.buffers.pools import Pools
 from jaxreplay._src.buffers.routing import Change as Change
 from jaxreplay._src.buffers.sharded import folded as folded
 from jaxreplay._src.buffers.weights import Normalize as Normalize
-from jaxreplay._src.inputs.signature import Autoreset, Padding, Stacks
+from jaxreplay._src.config import Reach
+from jaxreplay._src.inputs.options import Autoreset, Padding, Stacks
 from jaxreplay._src.inputs.spec import Shape, Spec
 from jaxreplay._src.records import Index, PyTree
-from jaxreplay._src.sampling.base import sampler_from_settings as sampler_from_settings
 from jaxreplay._src.sampling.blend import Blend as Blend
 from jaxreplay._src.sampling.custom import Custom as Custom
 from jaxreplay._src.storage.episodes import OBS_ONLY as OBS_ONLY
 from jaxreplay._src.storage.episodes import ORDINARY as ORDINARY
 from jaxreplay._src.storage.episodes import TERMINAL as TERMINAL
 from jaxreplay._src.storage.episodes import is_last as is_last
-from jaxreplay._src.storage.layout import Reach
 from jaxreplay._src.storage.returns import returns as returns
 from jaxreplay._src.storage.table import Table as Table
 from jaxreplay._src.structures.ring import Ring
@@ -81,31 +79,11 @@ class Settings(NamedTuple):
 
 
 def settings(buffer: Buffer) -> list[Settings]:
-    def of(core: Core) -> Settings:
-        signature, part = core.signature, core.selector.prioritized
-        given = {x.name: getattr(signature, x.name) for x in dataclasses.fields(signature)}
-        by_measure = given.get("evict") in ("lowest_priority", "lowest")
-        return Settings(
-            signature.STORAGE,
-            signature.spec,
-            core.table.spec,
-            signature.capacity,
-            buffer._router.shards,
-            core.axis_name,
-            core.layout.reach,
-            signature.tracks_episodes,
-            has_priorities=part is not None,
-            states=None if part is None else part.state_spec,
-            ignores_grouping=not by_measure and (part is None or part.ignores_grouping),
-            **{name: given[name] for name in Settings._field_defaults if name in given},
-        )
+    def of(config: Any) -> Settings:
+        given = {x: getattr(config, x) for x in Settings._fields if hasattr(config, x)}
+        return Settings(**given, stacks=getattr(config, "frame_stack", ()))
 
-    return list(map(of, buffer._router.cores))
-
-
-def arguments_of(buffer: Buffer) -> list[dict[str, Any]]:
-    """For each pool, its constructor's and its sampler's static arguments, by name."""
-    return list(map(describe.arguments_of, buffer._router.cores))
+    return list(map(of, buffer._router.config.pools))
 
 
 def pool_names(buffer: Buffer) -> tuple[str, ...]:
@@ -113,7 +91,7 @@ def pool_names(buffer: Buffer) -> tuple[str, ...]:
 
 
 def position(buffer: Buffer, pool: str | None) -> int:
-    return buffer._router.position(pool)
+    return buffer._router.config.position(pool)
 
 
 def require_unstacked(buffer: Buffer) -> None:

@@ -156,7 +156,7 @@ class Folded(Shards):
 
 def folded(shard: Buffer, count: int, axis_name: str) -> Buffer:
     """`count` copies of `shard`, as the shards of one buffer on one device."""
-    core = shard._router.cores[0].replace(axis_name=axis_name)
+    core = shard._router.cores[0].as_shard(count, axis_name)
     core = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), core)
     return Buffer(Folded((core,), None, axis_name, count))  # type: ignore[arg-type]
 
@@ -211,7 +211,7 @@ def sharded(
         shard = constructor(example, capacity, **options, **({} if key is None else {"key": key}))
         if not isinstance(shard, Buffer) or type(shard._router) is not Router:
             raise TypeError(f"only single buffers can be sharded, got {type(shard).__name__}.")
-        return shard._router.cores[0].replace(axis_name=name)
+        return shard._router.cores[0].as_shard(shards, name)
 
     def allocate() -> Core:
         keys = None if key is None else jax.random.split(arguments.random_key(key), shards)

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.inputs.spec import Leaf, Spec
 
@@ -23,32 +23,8 @@ _DEFAULTS = {
 
 def settings(buffer: Buffer) -> Settings:
     """What a checkpoint and `like` must agree on."""
-    found: Settings = {VMAPPED: list(rows.Members.of(buffer).vmapped_axes)}
-    pools = list(map(_pool_settings, rows.arguments_of(buffer)))
-    if names := rows.pool_names(buffer):
-        found |= {"storage": "mixture", "pools": list(names)}
-        for name, own in zip(names, pools, strict=True):
-            found |= {f"pool {name!r}, {key}": x for key, x in own.items()}
-        return found
-    found, (whole,) = found | pools[0], rows.settings(buffer)
-    if whole.axis_name is not None:
-        found |= {"shards": whole.shards, "capacity": whole.capacity * whole.shards}
-    return found
-
-
-def _pool_settings(given: dict[str, Any]) -> Settings:
-    found = {name: x for name, x in given.items() if (name, x) not in _DEFAULTS.items()}
-    leaves = found.pop("spec")
-    if "stacks" in found:
-        found["frame_stack"] = list(found.pop("stacks"))
-    if "end_leaves" in found:
-        flags = found.pop("end_leaves")
-        found["episode_end"] = flags and [leaves[i].path for i in flags]
-    return found | {f"leaf {i}": _spelled(leaf) for i, leaf in enumerate(leaves)}
-
-
-def _spelled(leaf: Leaf) -> str:
-    return f"{leaf.path or 'the example'}: {leaf.dtype}{list(leaf.shape)}"
+    own = state.config_of(buffer).to_json()["settings"]
+    return {VMAPPED: list(state.Members.of(buffer).vmapped_axes)} | own
 
 
 def by_pool(settings: Settings) -> dict[str, Settings]:
@@ -71,12 +47,6 @@ def leaves_of(settings: Settings) -> list[Leaf]:
         path, shape = match[1], tuple(map(int, re.findall(r"\d+", match[3])))
         leaves.append(Leaf("" if path == "the example" else path, shape, match[2]))
     return leaves
-
-
-def leaves_in(spec: str) -> list[Leaf]:
-    """The leaves of a `Custom`'s state or params, without their paths."""
-    found = re.findall(r": (\S+?)\[([\d, ]*)\][,)]", spec)
-    return [Leaf("", tuple(map(int, re.findall(r"\d+", shape))), dtype) for dtype, shape in found]
 
 
 def row_names(stored: Spec, settings: Settings) -> list[str]:

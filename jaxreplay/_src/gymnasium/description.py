@@ -10,10 +10,9 @@ from gymnasium.vector import VectorEnv
 
 from jaxreplay._src.buffers.rows import Settings
 from jaxreplay._src.constructors import transition_buffer
-from jaxreplay._src.frames import autoreset_mode
 from jaxreplay._src.gymnasium import spaces
 from jaxreplay._src.inputs.casts import as_array
-from jaxreplay._src.inputs.signature import Autoreset
+from jaxreplay._src.inputs.options import Autoreset, autoreset_mode
 from jaxreplay._src.inputs.spec import Shape, Spec
 from jaxreplay._src.records import PyTree, Step
 

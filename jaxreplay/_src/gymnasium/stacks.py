@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space
 
 from jaxreplay._src.gymnasium import spaces
-from jaxreplay._src.inputs.signature import Padding, Stacks
+from jaxreplay._src.inputs.options import Padding, Stacks
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.records import PyTree
 

@@ -5,13 +5,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay._src.inputs.signature import Autoreset
+from jaxreplay._src.inputs.options import Autoreset
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree, Step
 from jaxreplay._src.xla.arrays import is_key
 
 
-def step_spec(example: Any, autoreset: Autoreset, keep_final_obs: bool) -> Spec:
+def step_spec(example: Any) -> Spec:
     """The example's spec, with flags as bool, and rewards and discounts as floats."""
     if not isinstance(example, Step):
         raise TypeError(f"example must be a jaxreplay.Step, got {type(example).__name__}.")
@@ -31,7 +31,6 @@ def step_spec(example: Any, autoreset: Autoreset, keep_final_obs: bool) -> Spec:
             f"example.discount must be a scalar or shaped like the reward, {_shapes(step.reward)}, "
             f"got {_shapes(step.discount)}."
         )
-    _check_final_obs(step, autoreset, keep_final_obs)
 
     def typed(tree: PyTree, dtype: Any, *kept: Any) -> PyTree:
         return jax.tree.map(
@@ -52,7 +51,7 @@ def _shapes(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: x.shape, tree)
 
 
-def _check_final_obs(step: Step, autoreset: Autoreset, keep_final_obs: bool) -> None:
+def check_final_obs(step: Step, autoreset: Autoreset, keep_final_obs: bool) -> None:
     obs = Spec.of(step.obs, "example.obs")
     if step.final_obs is None:
         if autoreset == "manual" or (keep_final_obs and autoreset == "same_step"):

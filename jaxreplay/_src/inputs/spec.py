@@ -2,21 +2,37 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxreplay._src.inputs.casts import DType, as_array, cast, fetched
 from jaxreplay._src.records import PyTree
 
 Shape = tuple[int, ...]
+_WHOLE = "the example"  # in place of an empty path
+_KEYS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
 
 class Leaf(NamedTuple):
     path: str  # such as "obs.pixels"; empty if the example is a bare array
     shape: Shape
     dtype: DType
+
+    def spelled(self) -> str:
+        """As stored settings name it, such as "obs.pixels: uint8[84, 84]"."""
+        return f"{self.path or _WHOLE}: {self.dtype}{list(self.shape)}"
+
+    @classmethod
+    def parse(cls, spelled: str) -> "Leaf":
+        if not (match := re.fullmatch(r"(?s)(.*): (\S+)\[([\d, ]*)\]", spelled)):
+            raise ValueError(f"the settings are damaged: {spelled!r} describes no leaf.")
+        path, name, shape = match[1], match[2], tuple(map(int, re.findall(r"\d+", match[3])))
+        dtype = jax.random.key(0, impl=_KEYS[name]).dtype if name in _KEYS else jnp.dtype(name)
+        return cls("" if path == _WHOLE else path, shape, dtype)
 
     def within(self, path: str) -> bool:
         """Whether `path` names this leaf or a subtree that holds it."""
@@ -64,6 +80,9 @@ class Spec:
 
     def abstract(self) -> PyTree:
         return self.unflatten(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.leaves)
+
+    def zeros(self, *axes: int) -> PyTree:
+        return self.unflatten(jnp.zeros(axes + x.shape, x.dtype) for x in self.leaves)
 
     def batch_axes(self, tree: PyTree) -> Shape:
         """The leading axes of a tree that `conform` has passed."""

@@ -2,18 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from jaxreplay._src.config import SamplerConfig
+from jaxreplay._src.records import PyTree
+from jaxreplay._src.sampling.codes import Offered
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.noise import Noise
 from jaxreplay._src.xla.arrays import iota
-
-if TYPE_CHECKING:
-    from jaxreplay._src.sampling.prioritized import Offered, Prioritized
 
 
 class Selector(struct.PyTreeNode):
@@ -30,12 +30,7 @@ class Selector(struct.PyTreeNode):
 
     # What every selector defines
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """For a checkpoint: the sampler's name under "sampler", and its static options, as JSON."""
-        raise NotImplementedError
-
-    def apply_changes(self, changes: Changes, offered: "Offered | None") -> Self:
+    def apply_changes(self, changes: Changes, offered: Offered | None) -> Self:
         """Close and open slots. The cost must not grow with the capacity."""
         raise NotImplementedError
 
@@ -102,6 +97,10 @@ class Selector(struct.PyTreeNode):
         """The options that can change later, each with the function that checks a new value."""
         return {}
 
+    @property
+    def option_values(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.options}
+
     def with_options(self, options: Mapping[str, Any], population: Population) -> Self:
         """Take the checked values of those `options` that this selector has."""
         return self.replace(**{name: options[name] for name in self.options if name in options})
@@ -110,13 +109,40 @@ class Selector(struct.PyTreeNode):
         """Close every slot if the scalar `where` is true."""
         return self
 
-    @property
-    def prioritized(self) -> "Prioritized | None":
-        """The part of this selector that keeps priorities."""
+    # Priorities. These defaults ignore them, and `Prioritized` keeps them.
+
+    def admit(
+        self, priority: Array | None, wanted: Array, size: Array, axis_name: str | None
+    ) -> tuple[Self, Offered | None]:
+        """Check the priorities of a write's `wanted` inputs, and work out the default.
+
+        `size` is the number of open slots before the write. Shards share the default.
+        """
+        return self, None
+
+    def update(self, slots: Array, priorities: Array, lost: Array | int) -> Self:
+        """Set the priorities that are finite. Count the others, and `lost` more, as rejected."""
+        return self
+
+    def assign(self, slots: Array, priorities: Array, states: PyTree) -> Self:
+        """Treat distinct `slots` as if they had just opened with these priorities or states."""
+        return self.update(slots, priorities, 0)
+
+    def priorities(self, slots: Array) -> Array:
+        return jnp.ones(slots.shape, jnp.float32)
+
+    def first_priorities(self, priorities: Array, states: PyTree) -> Array:
+        """What `priorities` would report of new examples with these priorities or states."""
+        return priorities
+
+    def states(self, slots: Array) -> PyTree:
+        """The user's own state of each example, if the selector keeps such."""
         return None
 
-    def with_prioritized(self, part: "Prioritized") -> "Selector":
-        return part
+    @property
+    def rejected(self) -> Array | int:
+        """How many priorities were ignored because they were not finite."""
+        return 0
 
 
 def mean_of_shards(count: Array, axis_name: str | None) -> Array:
@@ -134,31 +160,39 @@ class Sampler:
         True
     """
 
-    def _selector(self, population: Population, delayed_rows: int) -> Selector:
-        """Check the options, and make the state for an empty buffer.
+    def _config(self) -> SamplerConfig:
+        """The static options, checked.
 
-        `delayed_rows` is the number of rows if slots open some time after a write, and otherwise 0.
-        The checks are not in `__post_init__`, which transformations call with placeholders.
+        No check is in `__post_init__`, which transformations call with placeholders.
         """
-        raise NotImplementedError
+        return SamplerConfig(type(self).__name__)
 
     @classmethod
-    def _from_settings(cls, settings: dict[str, Any]) -> "Sampler":
-        """A sampler whose selector has these `settings`. It removes the entries that it uses."""
-        names = (x.name for x in dataclasses.fields(cls))  # type: ignore[arg-type]
-        return cls(**{name: settings.pop(name) for name in names if name in settings})
+    def _from_config(cls, config: SamplerConfig, values: Mapping[str, Any]) -> "Sampler":
+        """The inverse of `_config`. The options that may be traced come from `values`, if there."""
+        names = (field.name for field in dataclasses.fields(cls))  # type: ignore[arg-type]
+        traced = {name: values[name] for name in names if name in values}
+        return cls(**dict(config.options), **traced)
+
+    def _selector(
+        self, config: SamplerConfig, population: Population, delayed_rows: int
+    ) -> Selector:
+        """Check the options that may be traced, and make the state for an empty buffer.
+
+        `delayed_rows` is the number of rows if slots open some time after a write, and otherwise 0.
+        """
+        raise NotImplementedError
 
 
 def _ours() -> dict[str, type[Sampler]]:
     return {x.__name__: x for x in Sampler.__subclasses__() if x.__module__.startswith("jaxreplay")}
 
 
-def sampler_from_settings(settings: dict[str, Any]) -> Sampler:
-    """The sampler that a checkpoint describes. Its entries are removed from `settings`."""
-    return _ours()[settings.pop("sampler")]._from_settings(settings)
+def sampler_of(config: SamplerConfig, values: Mapping[str, Any]) -> Sampler:
+    return _ours()[config.name]._from_config(config, values)
 
 
-def check_sampler(sampler: Any) -> None:
+def config_of_sampler(sampler: Any) -> SamplerConfig:
     if not isinstance(sampler, Sampler):
         raise TypeError(
             f"sampler must be jaxreplay.Uniform(), Proportional(), RankBased() or another of our "
@@ -169,3 +203,4 @@ def check_sampler(sampler: Any) -> None:
             f"subclasses of samplers are not supported, and {type(sampler).__name__} is one. Write "
             f"your rule as a jaxreplay.Custom, or a function that returns one of our samplers."
         )
+    return sampler._config()

@@ -1,22 +1,26 @@
 """Several samplers over one storage."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxreplay._src.config import SamplerConfig
 from jaxreplay._src.inputs import arguments
+from jaxreplay._src.records import PyTree
 from jaxreplay._src.sampling.base import (
     Sampler,
     Selector,
-    check_sampler,
+    config_of_sampler,
     mean_of_shards,
-    sampler_from_settings,
+    sampler_of,
 )
-from jaxreplay._src.sampling.prioritized import Offered, Prioritized
+from jaxreplay._src.sampling.codes import Offered
+from jaxreplay._src.sampling.prioritized import Prioritized
 from jaxreplay._src.sampling.recent import Recent
 from jaxreplay._src.sampling.uniform import Uniform
 from jaxreplay._src.slots import Changes, Population
@@ -46,16 +50,16 @@ class Blend(Sampler):
 
     members: Sequence[tuple[Any, Sampler]]
 
-    def _selector(self, population: Population, delayed_rows: int) -> Selector:
+    def _config(self) -> SamplerConfig:
         pairs = self.members if isinstance(self.members, Sequence) else ()
         if not pairs or not all(isinstance(x, Sequence) and len(x) == 2 for x in pairs):
             raise TypeError(
                 f"Blend takes a list of (share, sampler) pairs, such as [(0.9, Proportional()), "
                 f"(0.1, Uniform())], got {self.members!r}."
             )
-        shares, samplers = zip(*pairs, strict=True)
+        samplers = [sampler for _, sampler in pairs]
+        members = tuple(map(config_of_sampler, samplers))
         for sampler in samplers:
-            check_sampler(sampler)
             if isinstance(sampler, Blend):
                 raise ValueError("a Blend cannot hold a Blend. List all the members in one.")
             if isinstance(sampler, Uniform) and sampler.replace is False:
@@ -65,17 +69,26 @@ class Blend(Sampler):
                 )
         if sum(isinstance(x, Recent) for x in samplers) > 1:
             raise ValueError("a Blend takes at most one Recent. Use a mixture of two buffers.")
-        members = tuple(x._selector(population, delayed_rows) for x in samplers)
-        if sum(x.prioritized is not None for x in members) > 1:
+        if sum(x.has_priorities for x in members) > 1:
             raise ValueError(
                 "a Blend takes at most one sampler that keeps priorities. Join two rules in a "
                 "Custom, or use a mixture of two buffers."
             )
-        return BlendSelector(members, _checked_shares(len(members), shares))
+        return SamplerConfig("Blend", members=members)
 
     @classmethod
-    def _from_settings(cls, settings: dict[str, Any]) -> Sampler:
-        return cls([(1, sampler_from_settings(dict(x))) for x in settings.pop("members")])
+    def _from_config(cls, config: SamplerConfig, values: Mapping[str, Any]) -> Sampler:
+        members, shares = [sampler_of(x, values) for x in config.members], values.get("shares", 1)
+        shares = np.moveaxis(shares, -1, 0).tolist() if np.ndim(shares) else [shares] * len(members)
+        return cls(list(zip(shares, members, strict=True)))
+
+    def _selector(
+        self, config: SamplerConfig, population: Population, delayed_rows: int
+    ) -> Selector:
+        shares, samplers = zip(*self.members, strict=True)
+        pairs = zip(samplers, config.members, strict=True)
+        members = tuple(x._selector(own, population, delayed_rows) for x, own in pairs)
+        return BlendSelector(members, _checked_shares(len(members), shares))
 
 
 def _checked_shares(members: int, shares: Any) -> Array:
@@ -90,10 +103,6 @@ def _checked_shares(members: int, shares: Any) -> Array:
 class BlendSelector(Selector):
     members: tuple[Selector, ...]
     shares: Array  # float32[members]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {"sampler": "Blend", "members": [x.settings for x in self.members]}
 
     def _each(self, change: Callable[[Selector], Selector]) -> Self:
         return self.replace(members=tuple(map(change, self.members)))
@@ -140,15 +149,43 @@ class BlendSelector(Selector):
         baselines = self.baseline(iota(population.num_slots), population, axis_name)
         return jnp.where(ratios > 0, ratios / baselines, jnp.inf).min()
 
+    @property
+    def _keeper(self) -> Selector:
+        """The member that keeps priorities, or else any."""
+        return next((x for x in self.members if isinstance(x, Prioritized)), self.members[0])
+
     def top(self, k: int, population: Population) -> Array:
-        return (self.prioritized or self.members[0]).top(k, population)
+        return self._keeper.top(k, population)
+
+    def admit(
+        self, priority: Array | None, wanted: Array, size: Array, axis_name: str | None
+    ) -> tuple[Self, Offered | None]:
+        keeper, offered = self._keeper.admit(priority, wanted, size, axis_name)
+        return self._each(lambda member: keeper if member is self._keeper else member), offered
+
+    def update(self, slots: Array, priorities: Array, lost: Array | int) -> Self:
+        return self._each(lambda member: member.update(slots, priorities, lost))
+
+    def assign(self, slots: Array, priorities: Array, states: PyTree) -> Self:
+        return self._each(lambda member: member.assign(slots, priorities, states))
+
+    def priorities(self, slots: Array) -> Array:
+        return self._keeper.priorities(slots)
+
+    def first_priorities(self, priorities: Array, states: PyTree) -> Array:
+        return self._keeper.first_priorities(priorities, states)
+
+    def states(self, slots: Array) -> PyTree:
+        return self._keeper.states(slots)
 
     @property
-    def prioritized(self) -> Prioritized | None:
-        return next((x.prioritized for x in self.members if x.prioritized is not None), None)
+    def rejected(self) -> Array | int:
+        return self._keeper.rejected
 
-    def with_prioritized(self, part: Prioritized) -> Self:
-        return self._each(lambda member: member if member.prioritized is None else part)
+    @property
+    def option_values(self) -> dict[str, Any]:
+        values = {name: x for own in self.members for name, x in own.option_values.items()}
+        return values | {"shares": self.shares}
 
     @property
     def options(self) -> dict[str, Any]:

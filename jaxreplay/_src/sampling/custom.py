@@ -1,7 +1,7 @@
 """A priority rule of the user's."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import jax
@@ -9,10 +9,13 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from jaxreplay._src.config import SamplerConfig
+from jaxreplay._src.config.samplers import Rule
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.sampling.base import Sampler, Selector
-from jaxreplay._src.sampling.prioritized import Prioritized, decode, encode
+from jaxreplay._src.sampling.codes import decode, encode
+from jaxreplay._src.sampling.prioritized import Prioritized
 from jaxreplay._src.sampling.proportional import MASS_CEILING, MASS_FLOOR, ByMass
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.sum_tree import Tree
@@ -57,20 +60,34 @@ class Custom(Sampler):
     mass: Callable[[PyTree, PyTree], Any] = struct.field(pytree_node=False)
     params: PyTree = None
 
-    def _selector(self, population: Population, delayed_rows: int) -> Selector:
+    def _config(self) -> SamplerConfig:
         for name in "init", "update", "mass":
             if not callable(function := getattr(self, name)):
                 raise TypeError(f"Custom's {name} must be a function, got {function!r}.")
-        params_spec = None if self.params is None else Spec.of(self.params, "params")
-        params = None if params_spec is None else _checked_params(params_spec, self.params)
-        spec = self._state_spec(params)
-        states = spec.unflatten(
-            jnp.zeros((population.num_slots, *x.shape), x.dtype) for x in spec.leaves
-        )
+        params = None if self.params is None else Spec.of(self.params, "params")
+        state = self._state_spec(params and params.abstract())
+        options = ("state", repr(state)), ("params", repr(params))
+        rule = Rule(self.init, self.update, self.mass, state, params)
+        return SamplerConfig("Custom", options, rule=rule)
+
+    @classmethod
+    def _from_config(cls, config: SamplerConfig, values: Mapping[str, Any]) -> Sampler:
+        rule = config.rule
+        assert rule is not None
+        if "params" in values or rule.params is None:
+            return cls(rule.init, rule.update, rule.mass, values.get("params"))
+        return cls(rule.init, rule.update, rule.mass, rule.params.zeros())
+
+    def _selector(
+        self, config: SamplerConfig, population: Population, delayed_rows: int
+    ) -> Selector:
+        rule = config.rule
+        assert rule is not None
+        params = rule.params and _checked_params(rule.params, self.params)
         masses = Tree.of(jnp.zeros(population.num_slots, jnp.float32), lax.add)
-        shared, rule = Prioritized._initial(delayed_rows), self.replace(params=None)  # type: ignore[attr-defined]
-        positive = jnp.zeros((), jnp.int32)
-        return CustomSelector(*shared, states, masses, positive, params, rule, spec, params_spec)
+        states, positive = rule.state.zeros(population.num_slots), jnp.zeros((), jnp.int32)
+        shared = Prioritized._initial(delayed_rows)
+        return CustomSelector(*shared, states, masses, positive, params, rule)
 
     def _state_spec(self, params: PyTree) -> Spec:
         """Trace the three functions once, so that a fault in them shows before anything is held."""
@@ -89,10 +106,6 @@ class Custom(Sampler):
             )
         return spec
 
-    @classmethod
-    def _from_settings(cls, settings: dict[str, Any]) -> Sampler:
-        raise ValueError("its sampler is a Custom, whose functions no checkpoint holds.")
-
 
 def _checked_params(spec: Spec, params: PyTree) -> PyTree:
     params, axes = spec.conform(params, "params")
@@ -106,23 +119,13 @@ class CustomSelector(ByMass):
     masses: Tree
     num_positive: Array  # int32[]: how many masses are positive
     params: PyTree
-    rule: Custom = struct.field(pytree_node=False)  # without its params
-    spec: Spec = struct.field(pytree_node=False)  # of one state
-    params_spec: Spec | None = struct.field(pytree_node=False)
+    rule: Rule = struct.field(pytree_node=False)
 
     KEEPS_SIGN = True
 
     @property
-    def settings(self) -> dict[str, Any]:
-        return {"sampler": "Custom", "state": repr(self.spec), "params": repr(self.params_spec)}
-
-    @property
     def _masses(self) -> Tree:
         return self.masses
-
-    @property
-    def state_spec(self) -> Spec:
-        return self.spec
 
     def states(self, slots: Array) -> PyTree:
         return take_each(self.by_slot, slots)
@@ -199,11 +202,11 @@ class CustomSelector(ByMass):
 
     @property
     def options(self) -> dict[str, Any]:
-        spec = self.params_spec
+        spec = self.rule.params
         return {} if spec is None else {"params": functools.partial(_checked_params, spec)}
 
     def with_options(self, options: Any, population: Population) -> Self:
-        if "params" not in options or self.params_spec is None:
+        if "params" not in options or self.rule.params is None:
             return self
         is_open = population.is_open(iota(population.num_slots))
         new, mass, is_sound = self.replace(params=options["params"])._judged(self.by_slot, is_open)
@@ -240,7 +243,7 @@ class CustomSelector(ByMass):
             .restore(state, population)
             ._with_masses(state["priority"])
             .replace(
-                by_slot=tree("state", self.spec, (population.num_slots,)),
-                params=self.params_spec and tree("params", self.params_spec, ()),
+                by_slot=tree("state", self.rule.state, (population.num_slots,)),
+                params=self.rule.params and tree("params", self.rule.params, ()),
             )
         )

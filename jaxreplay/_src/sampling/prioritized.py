@@ -1,46 +1,17 @@
-"""What all prioritized samplers share: the default priority, rejections and waiting priorities.
+"""What all prioritized samplers share: the default priority, rejections and waiting priorities."""
 
-A priority that may be absent travels as a uint32 *code*. Codes are ordered by the magnitude and
-then by the sign, and 0 stands for none. So the maximum of some codes is the priority that wins.
-"""
-
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxreplay._src.inputs.spec import Spec
-from jaxreplay._src.records import PyTree
 from jaxreplay._src.sampling.base import Selector
+from jaxreplay._src.sampling.codes import NOT_GIVEN, Offered, decode, encode
 from jaxreplay._src.slots import Changes, Delay, Population
 from jaxreplay._src.structures.summaries import tally
 from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, take
 from jaxreplay._src.xla.assertions import expect
-
-NOT_GIVEN = np.uint32(0)
-
-
-def encode(priorities: Array) -> Array:
-    """The codes of finite float32 priorities."""
-    return lax.bitcast_convert_type(priorities, jnp.uint32) << 1 | jnp.uint32(priorities >= 0)
-
-
-def decode(codes: Array) -> Array:
-    """The priorities of `codes`, and 0 where there is none."""
-    is_negative = (codes & 1 == 0) & (codes != NOT_GIVEN)
-    return lax.bitcast_convert_type(codes >> 1 | jnp.uint32(is_negative) << 31, jnp.float32)
-
-
-class Offered(NamedTuple):
-    """The priorities of one write."""
-
-    given: Array  # uint32[inputs]: codes
-    default: Array  # float32[]
-
-    @property
-    def priorities(self) -> Array:
-        return jnp.where(self.given == NOT_GIVEN, self.default, decode(self.given))
 
 
 class Prioritized(Selector):
@@ -52,10 +23,7 @@ class Prioritized(Selector):
 
     KEEPS_SIGN: ClassVar[bool] = False
 
-    # What a subclass defines, beside `settings`, `draw` and `ratio`
-
-    def priorities(self, slots: Array) -> Array:
-        raise NotImplementedError
+    # What a subclass defines, beside `priorities`, `draw` and `ratio`
 
     def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
         """`priorities` are those of `changes.opened`."""
@@ -66,27 +34,6 @@ class Prioritized(Selector):
         raise NotImplementedError
 
     # What a subclass may override
-
-    def assign(self, slots: Array, priorities: Array, states: PyTree) -> Self:
-        """Treat distinct `slots` as if they had just opened with these priorities or states."""
-        return self.update(slots, priorities, 0)
-
-    def first_priorities(self, priorities: Array, states: PyTree) -> Array:
-        """What `priorities` would report of new examples with these priorities or states."""
-        return priorities
-
-    @property
-    def state_spec(self) -> Spec | None:
-        """Describes the user's own state of one example, if the selector keeps such."""
-        return None
-
-    def states(self, slots: Array) -> PyTree:
-        return None
-
-    @property
-    def ignores_grouping(self) -> bool:
-        """Whether one long add without priorities leaves the very state that its parts would."""
-        return True
 
     def _largest_stored(self) -> Array | None:
         """The largest priority held, if new examples get that rather than the largest seen."""
@@ -101,8 +48,8 @@ class Prioritized(Selector):
         return jnp.ones((), jnp.float32), jnp.zeros((), jnp.int32), pending
 
     @property
-    def prioritized(self) -> Self:
-        return self
+    def rejected(self) -> Array:
+        return self.num_rejected
 
     def _accept(self, priorities: Array, wanted: Array, lost: Any) -> tuple[Self, Array, Array]:
         """Which of the `wanted` priorities are finite, and their values among zeros."""
@@ -117,11 +64,6 @@ class Prioritized(Selector):
     def admit(
         self, priority: Array | None, wanted: Array, size: Array, axis_name: str | None
     ) -> tuple[Self, Offered]:
-        """Check the priorities of a write's `wanted` inputs, and work out the default.
-
-        `size` is the number of open slots before the write. Shards along `axis_name` share the
-        default.
-        """
         new, given = self, jnp.zeros(wanted.shape, jnp.uint32)
         if priority is not None:
             new, accepted, values = self._accept(
@@ -146,7 +88,6 @@ class Prioritized(Selector):
         return new._close_and_open(changes, None if offered is None else offered.priorities)
 
     def update(self, slots: Array, priorities: Array, lost: Array | int) -> Self:
-        """Set the priorities that are finite. Count the others, and `lost` more, as rejected."""
         new, accepted, values = self._accept(priorities, slots != NOWHERE, lost)
         return new._update(only(accepted, slots), values)
 

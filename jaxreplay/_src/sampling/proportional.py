@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from jaxreplay._src.config import SamplerConfig
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.sampling.base import Sampler, Selector
 from jaxreplay._src.sampling.prioritized import Prioritized
@@ -46,16 +47,22 @@ class Proportional(Sampler):
     epsilon: float = struct.field(pytree_node=False, default=1e-6)
     new_priority: Literal["seen", "stored"] = struct.field(pytree_node=False, default="seen")
 
-    def _selector(self, population: Population, delayed_rows: int) -> Selector:
-        alpha = arguments.real(self.alpha, "alpha")
+    def _config(self) -> SamplerConfig:
         if isinstance(self.epsilon, jax.core.Tracer):
             raise TypeError("epsilon must be a Python number, but it is traced.")
         arguments.real(self.epsilon, "epsilon")
-        stored = arguments.choice(self.new_priority, "new_priority", ("seen", "stored")) == "stored"
+        arguments.choice(self.new_priority, "new_priority", ("seen", "stored"))
+        options = ("epsilon", float(self.epsilon)), ("new_priority", self.new_priority)
+        return SamplerConfig("Proportional", options)
+
+    def _selector(
+        self, config: SamplerConfig, population: Population, delayed_rows: int
+    ) -> Selector:
+        alpha, stored = arguments.real(self.alpha, "alpha"), self.new_priority == "stored"
         priorities, masses = (jnp.zeros(population.num_slots, jnp.float32) for _ in range(2))
         trees = TreePair(Tree.of(priorities, lax.max if stored else None), Tree.of(masses, lax.add))
         shared = Prioritized._initial(delayed_rows)
-        return ProportionalSelector(*shared, trees, alpha, float(self.epsilon))
+        return ProportionalSelector(*shared, trees, alpha, config.option("epsilon"))
 
 
 class ByMass(Prioritized):
@@ -93,11 +100,6 @@ class ProportionalSelector(ByMass):
     epsilon: float = struct.field(pytree_node=False)
 
     @property
-    def settings(self) -> dict[str, Any]:
-        new_priority = "seen" if self.ignores_grouping else "stored"
-        return {"sampler": "Proportional", "epsilon": self.epsilon, "new_priority": new_priority}
-
-    @property
     def _masses(self) -> Tree:
         return self.trees.masses
 
@@ -119,12 +121,8 @@ class ProportionalSelector(ByMass):
     def _update(self, slots: Array, priorities: Array) -> Self:
         return self.replace(trees=self.trees.set_to_largest(slots, priorities, self._mass_of))
 
-    @property
-    def ignores_grouping(self) -> bool:
-        return self.trees.values.combine is None
-
     def _largest_stored(self) -> Array | None:
-        return None if self.ignores_grouping else self.trees.values.root
+        return None if self.trees.values.combine is None else self.trees.values.root
 
     @property
     def options(self) -> dict[str, Any]:

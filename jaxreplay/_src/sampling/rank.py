@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from jaxreplay._src.config import SamplerConfig
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.sampling.base import Sampler, Selector
 from jaxreplay._src.sampling.prioritized import Prioritized
@@ -44,10 +45,15 @@ class RankBased(Sampler):
     alpha: float | Array = 0.7
     segments: int | None = struct.field(pytree_node=False, default=None)
 
-    def _selector(self, population: Population, delayed_rows: int) -> Selector:
-        alpha, segments = arguments.real(self.alpha, "alpha"), self.segments
-        if segments is not None:
+    def _config(self) -> SamplerConfig:
+        if (segments := self.segments) is not None:
             segments = arguments.integer(segments, "segments", high=arguments.MAX_BATCH_SIZE)
+        return SamplerConfig("RankBased", (("segments", segments),))
+
+    def _selector(
+        self, config: SamplerConfig, population: Population, delayed_rows: int
+    ) -> Selector:
+        alpha, segments = arguments.real(self.alpha, "alpha"), config.option("segments")
         index, births = RankIndex.empty(population.num_slots), jnp.zeros(2, jnp.uint32)
         return RankSelector(*Prioritized._initial(delayed_rows), index, births, alpha, segments)
 
@@ -64,14 +70,6 @@ class RankSelector(Prioritized):
     births: Array  # uint32[2]: how many examples have opened, as a 64-bit number
     alpha: Array  # float32[]
     segments: int | None = struct.field(pytree_node=False)
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {"sampler": "RankBased", "segments": self.segments}
-
-    @property
-    def ignores_grouping(self) -> bool:
-        return False
 
     def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
         index, births = self.index, self.births

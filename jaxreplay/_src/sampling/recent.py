@@ -1,12 +1,14 @@
 """Uniform sampling among the newest examples."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from jaxreplay._src.config import SamplerConfig
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.sampling.base import Sampler, Selector
 from jaxreplay._src.sampling.uniform import UniformSelector
@@ -36,20 +38,18 @@ class Recent(Sampler):
 
     count: int | Array
 
-    def _selector(self, population: Population, delayed_rows: int) -> Selector:
+    def _selector(
+        self, config: SamplerConfig, population: Population, delayed_rows: int
+    ) -> Selector:
         return RecentSelector(UniformSelector.queues_for(population), False, _checked(self.count))
 
     @classmethod
-    def _from_settings(cls, settings: dict[str, Any]) -> Sampler:
-        return cls(1)  # The count is state, and is restored.
+    def _from_config(cls, config: SamplerConfig, values: Mapping[str, Any]) -> Sampler:
+        return cls(values.get("count", 1))
 
 
 class RecentSelector(UniformSelector):
     count: Array  # int32[]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {"sampler": "Recent"}
 
     @property
     def options(self) -> dict[str, Any]:

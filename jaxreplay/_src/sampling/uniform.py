@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
+from jaxreplay._src.config import SamplerConfig
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.sampling.base import Sampler, Selector
 from jaxreplay._src.slots import Changes, Population
@@ -34,8 +35,13 @@ class Uniform(Sampler):
 
     replace: bool = True
 
-    def _selector(self, population: Population, delayed_rows: int) -> Selector:
+    def _config(self) -> SamplerConfig:
         arguments.choice(self.replace, "replace", (True, False))
+        return SamplerConfig("Uniform", (("replace", self.replace),))
+
+    def _selector(
+        self, config: SamplerConfig, population: Population, delayed_rows: int
+    ) -> Selector:
         return UniformSelector(UniformSelector.queues_for(population), distinct=not self.replace)
 
 
@@ -48,22 +54,20 @@ class UniformSelector(Selector):
     @staticmethod
     def queues_for(population: Population) -> Queues | None:
         lanes = population.counts.size
-        return Queues.empty(population.num_slots, lanes) if population.gaps else None
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {"sampler": "Uniform", "replace": not self.distinct}
+        return None if population.opened is None else Queues.empty(population.num_slots, lanes)
 
     def apply_changes(self, changes: Changes, offered: Any) -> Self:
         # Slots close in the order they opened, so the open ones are the newest in each queue.
-        if self.opened is None or changes.opened is None:
+        if self.opened is None or changes.opened is None or changes.opened_before is None:
             return self
-        return self.replace(opened=self.opened.push(changes.opened, changes.lanes))
+        return self.replace(
+            opened=self.opened.push(changes.opened, changes.lanes, changes.opened_before)
+        )
 
     def _among_newest(self, counts: Array, lane: Array, n: Array, population: Population) -> Array:
         """The `n`-th oldest among the `counts[lane]` newest open slots of `lane`."""
-        if self.opened is not None:
-            return self.opened.among_newest(counts, lane, n)
+        if self.opened is not None and population.opened is not None:
+            return self.opened.read(self.opened.starts(population.opened, counts), lane, n)
         length = population.num_slots // counts.size
         at = take(population.first + (population.counts - counts), lane) + n
         return lane * length + jnp.where(at < length, at, at - length)
@@ -93,13 +97,16 @@ class UniformSelector(Selector):
         return self._numbered(population.size - 1 - iota(k), population)
 
     def restore(self, state: dict[str, Array], population: Population) -> Self:
-        if (queues := self.queues_for(population)) is None:
+        if (queues := self.queues_for(population)) is None or population.opened is None:
             return self
         lanes = population.counts.size
         length = population.num_slots // lanes
         places = (population.first[None] + iota(length)[:, None]) % length  # from the oldest
         slots = iota(lanes)[None] * length + places
-        return self.replace(opened=queues.push(only(population.is_open(slots), slots), None))
+        starts = queues.starts(population.opened, population.counts)
+        return self.replace(
+            opened=queues.push(only(population.is_open(slots), slots), None, starts)
+        )
 
 
 def _distinct_below(noise: Noise, size: Array) -> Array:

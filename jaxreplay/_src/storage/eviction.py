@@ -16,8 +16,9 @@ from jaxreplay._src.slots import Changes
 from jaxreplay._src.storage.layout import Layout, Placement
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures import wide
-from jaxreplay._src.structures.min_tree import Keys, MinTree, at_least, in_order
+from jaxreplay._src.structures.min_tree import MinTree
 from jaxreplay._src.structures.ring import Kept, Ring
+from jaxreplay._src.structures.sorting import Keys, at_least, in_order
 from jaxreplay._src.xla.arrays import iota, last_of_each, only, put, take
 
 
@@ -145,6 +146,7 @@ def _sortable(numbers: Array) -> list[Array]:
 class Survivors(Layout):
     """A slot is a row. The ring only fills, once, so the open slots start at 0."""
 
+    ring: Ring
     eviction: Eviction
     birth: Array  # uint32[slots, 2], 64-bit numbers: how many items came before each
     births: Array  # uint32[2]: how many came in all. `clear` leaves it, so old indices stay stale.

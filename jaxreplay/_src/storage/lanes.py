@@ -18,14 +18,16 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
+from jaxreplay._src.config import Config, Reach
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.slots import Changes, Delay, Population
+from jaxreplay._src.storage.cursors import Cursors
 from jaxreplay._src.storage.episodes import Episodes
-from jaxreplay._src.storage.layout import Layout, Placement, Reach, ReadOptions
+from jaxreplay._src.storage.layout import Layout, Placement, ReadOptions
 from jaxreplay._src.storage.table import Table
-from jaxreplay._src.structures.ring import Kept, Ring
-from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, put, take
+from jaxreplay._src.structures.ring import Kept, Ring, wrap
+from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, take
 
 
 class NewRows(NamedTuple):
@@ -41,28 +43,18 @@ class NewRows(NamedTuple):
 class View(struct.PyTreeNode):
     """Turns steps into rows, and rows into examples. `at` is a position in the lane `env`."""
 
-    resetting: Array | None  # bool[env]: whether the next step is a dummy
+    config: Config = struct.field(pytree_node=False)
 
     @property
     def reach(self) -> Reach:
+        return self.config.reach
+
+    def rows(self, steps: PyTree, kept: Kept, cursors: Cursors) -> tuple[Cursors, NewRows]:
         raise NotImplementedError
 
-    def rows(self, steps: PyTree, kept: Kept) -> tuple[Self, NewRows]:
-        raise NotImplementedError
-
-    def ending(self, where: Array, kept: Kept, final_obs: PyTree) -> tuple[Self, NewRows | None]:
+    def ending(self, kept: Kept, final_obs: PyTree) -> NewRows | None:
         """The rows that end the running episodes, if any are needed."""
-        return self, None
-
-    def dummies(self, done: Array, kept: Kept) -> tuple[Self, Array]:
-        """Under "next_step", which of `[time, env]` steps are dummies, given their flags.
-
-        The step after an episode's end is a dummy, and its flags are ignored. So among consecutive
-        flagged steps, real and dummy ones alternate.
-        """
-        assert self.resetting is not None
-        before, last = kept.run_lengths(~done, self.resetting.astype(jnp.int32))
-        return self.replace(resetting=last % 2 == 1), before % 2 == 1
+        return None
 
     def ends(self, kind: Array) -> Array:
         """Which kinds of row are the last of an episode. Asked only if rows have kinds."""
@@ -83,6 +75,12 @@ class View(struct.PyTreeNode):
     ) -> tuple[PyTree, Any]:
         raise NotImplementedError
 
+    def held_steps(
+        self, lanes: "Lanes", table: Table, env: Array, at: Array, held: Array
+    ) -> tuple[PyTree, Array]:
+        """The step in each row that is `held`, or else zeros, and which rows hold one."""
+        return table.read(only(held, lanes.row(env, at))), held
+
     def as_added(self, lanes: "Lanes", data: PyTree, held: Array) -> tuple[PyTree, Array]:
         """The lanes' history as the steps and the mask that `add` would take."""
         return data, held
@@ -94,54 +92,98 @@ class View(struct.PyTreeNode):
         return self
 
 
+def dummies(done: Array, kept: Kept, cursors: Cursors) -> tuple[Cursors, Array]:
+    """Under "next_step", which of `[time, env]` steps are dummies, given their flags.
+
+    The step after an episode's end is a dummy, and its flags are ignored. So among consecutive
+    flagged steps, real and dummy ones alternate.
+    """
+    before, last = kept.run_lengths(~done, cursors["resetting"].astype(jnp.int32))
+    return cursors.set(resetting=last % 2 == 1), before % 2 == 1
+
+
 class Lanes(Layout):
+    cursors: Cursors
     episodes: Episodes
     view: Any  # a View
-    num_open: Array  # int32[env]
-    # Only during `within`: int32[env], the lanes to which the arrays with that axis belong.
+    # Only during `within`: int32[env], the lanes to which the cursors belong.
     chosen: Array | None = None
 
     @classmethod
-    def empty(cls, view: View, episodes: Episodes, length: int) -> Self:
-        ring = Ring.empty(length, episodes.elapsed.shape)
-        return cls(ring, episodes, view, jnp.zeros_like(ring.head))
+    def empty(cls, view: View, episodes: Episodes) -> Self:
+        names = "head", "held", "laps", "num_open", "elapsed"
+        optional = {
+            "opened": view.reach.gaps,
+            "running": episodes.marks is not None,
+            "resetting": view.config.autoreset == "next_step",
+        }
+        needed = (name for name, is_needed in optional.items() if is_needed)
+        return cls(Cursors.zeros((*names, *needed), view.config.num_envs), episodes, view)
+
+    @property
+    def ring(self) -> Ring:
+        cursors = self.cursors
+        return Ring(cursors["head"], cursors["held"], cursors["laps"], self.length)
+
+    def with_ring(self, ring: Ring) -> Self:
+        return self.with_cursors(**ring.export())
+
+    def with_cursors(self, **columns: Array) -> Self:
+        return self.replace(cursors=self.cursors.set(**columns))
+
+    @property
+    def resetting(self) -> Array:
+        """bool[env]: whether each environment's next step is a dummy."""
+        has_dummies = "resetting" in self.cursors
+        return self.cursors["resetting"] if has_dummies else jnp.zeros(self._envs.size, bool)
 
     @property
     def reach(self) -> Reach:
         return self.view.reach
 
     @property
+    def length(self) -> int:
+        """The rows of a lane."""
+        return self.view.config.capacity // self.view.config.num_envs
+
+    @property
     def num_slots(self) -> int:
-        return self.ring.head.shape[-1] * self.ring.length // self.reach.stride
+        return self.view.config.capacity // self.reach.stride
 
     @property
     def size(self) -> Array:
-        return self.num_open.sum(-1, dtype=jnp.int32)
+        return self.cursors["num_open"].sum(-1, dtype=jnp.int32)
 
     @property
     def population(self) -> Population:
-        stride = self.reach.stride
-        tail = self.ring.tail
-        first = lax.div(self.ring.wrap(tail + self._to_start(tail)), jnp.int32(stride))
-        counts, gaps = self.num_open, self.reach.gaps
-        return Population(self.num_slots, self.size, counts, first, gaps, self.is_open, self.age)
+        ring, stride = self.ring, jnp.int32(self.reach.stride)
+        first = lax.div(ring.wrap(ring.tail + self._to_start(ring.tail)), stride)
+        counts, opened = self.cursors["num_open"], self._opened
+        return Population(self.num_slots, self.size, counts, first, opened, self.is_open, self.age)
+
+    @property
+    def _opened(self) -> Array | None:
+        return self.cursors["opened"] if self.reach.gaps else None
+
+    def wrap(self, at: Array) -> Array:
+        return wrap(at, self.length)
 
     def row(self, env: Array, at: Array) -> Array:
         """The table's row for a position that may be up to one turn out of range."""
-        return self._first_row(env) + self.ring.wrap(at)
+        return self._first_row(env) + self.wrap(at)
 
     def _first_row(self, env: Array) -> Array:
-        return (env if self.chosen is None else take(self.chosen, env)) * self.ring.length
+        return (env if self.chosen is None else take(self.chosen, env)) * self.length
 
     def slot_at(self, env: Array, age: Array) -> Array:
         """The slot that starts at that age, whether or not it is open, or -1 if there is none."""
-        row, stride = self.row(env, take(self.ring.head, env) - 1 - age), self.reach.stride
-        exists = (env >= 0) & (env < self.ring.head.size) & (age >= 0) & (age < self.ring.length)
+        row, stride = self.row(env, take(self.cursors["head"], env) - 1 - age), self.reach.stride
+        exists = (env >= 0) & (env < self._envs.size) & (age >= 0) & (age < self.length)
         return jnp.where(exists & (row % stride == 0), row // stride, -1)
 
     def locate(self, slots: Array) -> tuple[Array, Array]:
         """The lane and the position at which each slot starts."""
-        row, length = slots * self.reach.stride, jnp.int32(self.ring.length)
+        row, length = slots * self.reach.stride, jnp.int32(self.length)
         return lax.div(row, length), lax.rem(row, length)
 
     def depth(self, env: Array, at: Array) -> Array:
@@ -161,8 +203,8 @@ class Lanes(Layout):
         """How many later rows of the same episode are stored."""
         assert self.episodes.marks is not None
         row = self.row(env, at)
-        last = self.episodes.marks.last_row(env, row, self.episodes.elapsed)
-        return jnp.where(last == NOWHERE, self.ring.of(env).age(at), self.ring.wrap(last - row))
+        last = self.episodes.marks.last_row(env, row, self.cursors)
+        return jnp.where(last == NOWHERE, self.ring.of(env).age(at), self.wrap(last - row))
 
     def past(self, env: Array, at: Array) -> Array | int:
         """How many earlier rows the example needs."""
@@ -171,10 +213,10 @@ class Lanes(Layout):
     def _waiting(self, env: Array) -> Array | int:
         """How many of a lane's newest rows wait for later rows before they can be drawn."""
         future = self.reach.future
-        return jnp.minimum(take(self.episodes.elapsed, env), future) if self.reach.cut else future
+        return jnp.minimum(take(self.cursors["elapsed"], env), future) if self.reach.cut else future
 
     def _is_open(self, env: Array, at: Array, age: Array) -> Array:
-        held = take(self.ring.held, env)
+        held = take(self.cursors["held"], env)
         whole = (age >= self._waiting(env)) & (age + self.past(env, at) < held)
         return whole & self.view.usable(self, env, at)
 
@@ -196,8 +238,14 @@ class Lanes(Layout):
         return only((slots != NOWHERE)[:, None] & own, self.row(env, at + later))
 
     def history(self) -> Array:
-        nth = iota(self.ring.length)[:, None]
+        nth = iota(self.length)[:, None]
         return only(nth < self.ring.held[None], self.row(self._envs, self.ring.tail[None] + nth))
+
+    def steps(self, table: Table, rows: Array) -> tuple[PyTree, Array]:
+        env, at = jnp.divmod(rows, self.length)
+        ring = self.ring.of(env)
+        held = (env < self._envs.size) & (ring.age(at) < ring.held)
+        return self.view.held_steps(self, table, env, at, held)
 
     def contents(self, table: Table) -> tuple[PyTree, Array]:
         return self.view.as_added(self, *super().contents(table))
@@ -210,8 +258,8 @@ class Lanes(Layout):
     def place(self, items: PyTree, shape: Shape, mask: Array | None, priorities: Any) -> Placement:
         if len(shape) == 1:
             items, shape = jax.tree.map(lambda x: x[None], items), (1, *shape)
-        view, rows = self.view.rows(items, Kept.of(mask, shape))
-        return self.replace(view=view).append(rows)
+        cursors, rows = self.view.rows(items, Kept.of(mask, shape), self.cursors)
+        return self.replace(cursors=cursors).append(rows)
 
     def place_in(self, envs: Array, items: PyTree, shape: Shape, mask: Array) -> Placement:
         """`place` for the lanes `envs`, which are distinct, or NOWHERE and masked out."""
@@ -219,36 +267,24 @@ class Lanes(Layout):
 
     def within(self, envs: Array, write: Callable[["Lanes"], Placement]) -> Placement:
         """Make a `write` to the lanes `envs`, as if there were no others."""
-        cursors = jax.tree.map(lambda x: take(x, envs), self._cursors)
-        some = self._with_cursors(*cursors).replace(chosen=jnp.where(envs == NOWHERE, 0, envs))
+        some = self.replace(
+            cursors=self.cursors.of(envs), chosen=jnp.where(envs == NOWHERE, 0, envs)
+        )
         placed: Any = write(some)
-        cursors = jax.tree.map(lambda x, y: put(x, envs, y), self._cursors, placed.layout._cursors)
-        lanes = placed.layout._with_cursors(*cursors).replace(chosen=None)
+        cursors = self.cursors.put(envs, placed.layout.cursors)
+        lanes = placed.layout.replace(cursors=cursors, chosen=None)
         return placed._replace(layout=lanes, changes=placed.changes._replace(lanes=envs))
 
-    @property
-    def _cursors(self) -> tuple[Any, ...]:
-        """Everything that has an element for each environment."""
-        episodes = self.episodes
-        running = None if episodes.marks is None else episodes.marks.running
-        return self.ring, self.num_open, self.view.resetting, episodes.elapsed, running
-
-    def _with_cursors(self, *cursors: Any) -> Self:
-        ring, num_open, resetting, elapsed, running = cursors
-        marks = self.episodes.marks and self.episodes.marks.replace(running=running)
-        episodes = self.episodes.replace(elapsed=elapsed, marks=marks)
-        view = self.view.replace(resetting=resetting)
-        return self.replace(ring=ring, num_open=num_open, view=view, episodes=episodes)
-
     def end_episodes(self, where: Array, final_obs: PyTree) -> Placement:
-        where = jnp.broadcast_to(where, self.ring.head.shape)
-        running = where & (self.episodes.elapsed > 0)
-        view, rows = self.view.ending(where, Kept.of(running, (1, *where.shape)), final_obs)
-        if rows is not None:
-            return self.replace(view=view).append(rows)
+        where = jnp.broadcast_to(where, self._envs.size)
+        running = where & (self.cursors["elapsed"] > 0)
+        new = self.with_cursors(resetting=self.resetting & ~where)
+        if (rows := self.view.ending(Kept.of(running, (1, *where.shape)), final_obs)) is not None:
+            return new.append(rows)
         newest = only(running, self.row(self._envs[0], self.ring.head - 1))
-        new = self.replace(view=view, episodes=self.episodes.cut(where, newest))
-        if not view.reach.cut:
+        episodes, cursors = self.episodes.cut(new.cursors, where, newest)
+        new = self.replace(cursors=cursors, episodes=episodes)
+        if not self.reach.cut:
             return Placement(new, Changes())
         return Placement(*new._open(self._waiting(self._envs), 0, newest[:0]))
 
@@ -257,23 +293,22 @@ class Lanes(Layout):
         ring, closed = self.ring.after(self._closed_by(total, time))
         at, survives = ring.of(env).place(new.kept.before, total)
         rows = only(new.kept.flags & survives, self.row(env, at))
-        lanes = self.replace(
-            ring=self.ring.advance(new.kept.total),
-            episodes=self.episodes.record(rows, new.kept, new.ends, new.kind),
-            num_open=self.num_open - count(closed.reshape(-1, env.size) != NOWHERE, 0),
-        )
+        num_open = self.cursors["num_open"] - count(closed.reshape(-1, env.size) != NOWHERE, 0)
+        cursors = self.cursors.set(num_open=num_open, **self.ring.advance(new.kept.total).export())
+        episodes, cursors = self.episodes.record(cursors, rows, new.kept, new.ends, new.kind)
+        lanes = self.replace(cursors=cursors, episodes=episodes)
         lanes, changes = lanes._open(total + self._waiting(env), time, rows[:: new.each].ravel())
         return Placement(lanes, changes._replace(closed=closed), rows, new.data)
 
     @property
     def _envs(self) -> Any:
         """int32[1, env]: every environment, to broadcast against `[time, env]` arrays."""
-        return np.arange(self.ring.head.size, dtype=np.int32)[None]
+        return np.arange(self.cursors.array.shape[-1], dtype=np.int32)[None]
 
     def _to_start(self, at: Array) -> Array | int:
         """How far it is to the next slot's start."""
         stride = self.reach.stride
-        return lax.rem(self.ring.length - at, jnp.int32(stride)) if stride > 1 else 0
+        return lax.rem(self.length - at, jnp.int32(stride)) if stride > 1 else 0
 
     def _starts(self, back: Array | int, span: int) -> tuple[Array, Array]:
         """The first rows of the slots in a stretch of each lane, and their ages, as `[n, env]`.
@@ -282,9 +317,9 @@ class Lanes(Layout):
         little beyond it. A position past the head has a negative age.
         """
         stride, head = self.reach.stride, self.ring.head[None]
-        n = ceil_div(min(span, self.ring.length), stride)
-        back -= self._to_start(self.ring.wrap(head - back)) + iota(n)[:, None] * stride
-        return self.ring.wrap(head - back), back - 1
+        n = ceil_div(min(span, self.length), stride)
+        back -= self._to_start(self.wrap(head - back)) + iota(n)[:, None] * stride
+        return self.wrap(head - back), back - 1
 
     def _slots(self, flags: Array, at: Array) -> Array:
         """The flat slots that start at the `[n, env]` positions `at`; NOWHERE unless `flags`."""
@@ -294,45 +329,57 @@ class Lanes(Layout):
     def _closed_by(self, total: Array, time: int) -> Array:
         """The open slots that lose a row when each lane takes `total` more, at most `time`."""
         env, (at, age) = self._envs, self._starts(self.ring.held[None], time + self.reach.past)
-        loses = age + self.past(env, at) + total >= self.ring.length
+        loses = age + self.past(env, at) + total >= self.length
         return self._slots(self._is_open(env, at, age) & loses, at)
 
     def _open(self, recent: Array | int, time: int, written: Array) -> tuple[Self, Changes]:
         """Open what is drawable among the `recent` newest rows, after a write of `time` rows."""
         env, reach = self._envs, self.reach
-        oldest = min(time + reach.future, self.ring.length)
+        oldest = min(time + reach.future, self.length)
         ready = oldest if reach.cut else oldest - reach.future
         at, age = self._starts(oldest, ready)
         opens = self._is_open(env, at, age) & (age < recent)
 
         # The sampler needs the rows of those slots, to look up what they were added with.
         later = iota((len(at) - 1) * reach.stride + reach.span)[:, None]
-        covered, depth = lax.rem(at[:1] + later, jnp.int32(self.ring.length)), None
+        covered, depth = lax.rem(at[:1] + later, jnp.int32(self.length)), None
         if reach.cut and reach.span > 1:
             depth = jnp.where(later < oldest, self.depth(env, covered), -1)
         rows = self.row(env, covered)
         delay = Delay(written, rows, reach.stride, reach.span, depth, reach.priority_from)
-        new = self.replace(num_open=self.num_open + count(opens, 0))
-        return new, Changes(opened=self._slots(opens, at), delay=delay)
+        changes = Changes(opened=self._slots(opens, at), delay=delay, opened_before=self._opened)
+        return self._with_opened(count(opens, 0)), changes
+
+    def _with_opened(self, more: Array) -> Self:
+        """The lanes after so many more slots of each have opened, which is at most all."""
+        new = self.with_cursors(num_open=self.cursors["num_open"] + more)
+        if self._opened is None:
+            return new
+        return new.with_cursors(opened=wrap(self._opened + more, self.length // self.reach.stride))
 
     def clear(self, where: Array) -> Self:
         # Episodes run on. The head skips to a slot's start, so that the next step begins one.
         ring = self.ring.advance(jnp.where(where, self._to_start(self.ring.head), 0))
-        return self.replace(ring=ring.clear(where), num_open=jnp.where(where, 0, self.num_open))
+        num_open = jnp.where(where, 0, self.cursors["num_open"])
+        return self.with_cursors(num_open=num_open, **ring.clear(where).export())
 
     def export(self) -> dict[str, Array]:
-        return self.ring.export() | self.episodes.export() | self.view.export()
+        state = self.ring.export() | {"elapsed": self.cursors["elapsed"]}
+        if "resetting" in self.cursors or self.episodes.marks is not None:
+            state["resetting"] = self.resetting
+        return state | self.episodes.export() | self.view.export()
 
     def restore(self, state: dict[str, Array]) -> Self:
-        new = self.replace(ring=self.ring.restore(state), view=self.view.restore(state))
-        history, ends = new.history(), None
-        if self.episodes.marks is not None:
-            ends = self.view.ends(take(state["kind"], history))
-        new = new.replace(episodes=self.episodes.restore(state, history, ends))
-        return new.replace(num_open=new._count_open())
+        cursors = Cursors.zeros(self.cursors.names, self.view.config.num_envs)
+        stored = "head", "held", "laps", "elapsed", "resetting"
+        cursors = cursors.set(**{name: state[name] for name in stored if name in cursors})
+        new = self.replace(cursors=cursors, view=self.view.restore(state))
+        episodes, cursors = self.episodes.restore(cursors, state, new.history(), self.view.ends)
+        new = new.replace(cursors=cursors, episodes=episodes)
+        return new._with_opened(new._count_open())
 
     def _count_open(self) -> Array:
         if self.reach.gaps:
-            return count(self.is_open(iota(self.num_slots)).reshape(self.ring.head.size, -1), 1)
+            return count(self.is_open(iota(self.num_slots)).reshape(self._envs.size, -1), 1)
         starts = self.ring.held - self._to_start(self.ring.tail) - self.reach.future
         return jnp.maximum(ceil_div(starts, self.reach.stride), 0)

@@ -1,15 +1,16 @@
 """A layout says in which rows of the table each example lies. The simplest is a ring of items."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
+from jaxreplay._src.config import Reach
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.slots import Changes, Population, PriorityFrom
+from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.ring import Kept, Ring
 from jaxreplay._src.xla.arrays import NOWHERE, iota, only
@@ -20,18 +21,6 @@ class ReadOptions(NamedTuple):
 
     gamma: Array | None = None
     n_step: Array | None = None
-
-
-class Reach(NamedTuple):
-    """Which rows an example needs, counted from its first. The defaults are those of an item."""
-
-    past: int = 0  # so many earlier rows, or as many as its episode has
-    future: int = 0  # so many later rows
-    cut: bool = False  # whether the example stops at the end of its episode
-    span: int = 1  # how many rows are its own: they give it its priority, and take its new data
-    stride: int = 1  # An example can start only at every `stride`-th row.
-    gaps: bool = False  # whether a row with all that around it may still start no example
-    priority_from: PriorityFrom = "max"
 
 
 class Placement(NamedTuple):
@@ -49,7 +38,14 @@ class Layout(struct.PyTreeNode):
     Queries take slots in an array of any shape, and may give anything for those out of range.
     """
 
-    ring: Ring
+    if TYPE_CHECKING:
+
+        @property
+        def ring(self) -> Ring:
+            """A field or a property of each subclass."""
+
+    def with_ring(self, ring: Ring) -> Self:
+        return self.replace(ring=ring)
 
     def place(
         self, items: PyTree, shape: Shape, mask: Array | None, priorities: Array | None
@@ -87,7 +83,7 @@ class Layout(struct.PyTreeNode):
     @property
     def population(self) -> Population:
         size, first = self.size, self.ring.tail[None]
-        return Population(self.num_slots, size, size[None], first, False, self.is_open, self.age)
+        return Population(self.num_slots, size, size[None], first, None, self.is_open, self.age)
 
     def is_open(self, slots: Array) -> Array:
         return self.ring.age(slots) < self.ring.held
@@ -102,6 +98,11 @@ class Layout(struct.PyTreeNode):
         """The examples in flat `slots`, zero unless `valid`, and their `in_episode` or None."""
         return table.read(only(valid, slots)), None
 
+    def steps(self, table: Table, rows: Array) -> tuple[PyTree, Array]:
+        """The item or step in each of flat `rows`, or else zeros, and which rows hold one."""
+        held = (rows < self.num_slots) & self.is_open(rows)
+        return table.read(only(held, rows)), held
+
     def contents(self, table: Table) -> tuple[PyTree, Array]:
         rows = self.history()
         return table.read(rows), rows != NOWHERE
@@ -115,7 +116,7 @@ class Layout(struct.PyTreeNode):
         return self
 
     def clear(self, where: Array) -> Self:
-        return self.replace(ring=self.ring.clear(where))
+        return self.with_ring(self.ring.clear(where))
 
     def export(self) -> dict[str, Array]:
         """The logical content, from which `restore` can rebuild the rest."""
@@ -128,6 +129,8 @@ class Layout(struct.PyTreeNode):
 
 class ItemRing(Layout):
     """Items, of which the oldest leaves first. A slot opens as its row is written."""
+
+    ring: Ring
 
     def place(self, items: PyTree, shape: Shape, mask: Array | None, priorities: Any) -> Placement:
         kept = Kept.flat(mask, shape)

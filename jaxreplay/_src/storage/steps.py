@@ -4,34 +4,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.inputs.signature import TransitionSignature
+from jaxreplay._src.config import Config
 from jaxreplay._src.records import Step
 from jaxreplay._src.storage.episodes import OBS_ONLY, ORDINARY, TERMINAL
 from jaxreplay._src.storage.lanes import Lanes
 from jaxreplay._src.xla.arrays import iota, only, put, sums_before, take, zero_unless
 
 
-def flagged(data: Step, lanes: Lanes, env: Array, at: Array, resetting: Array) -> Step:
+def flagged(data: Step, lanes: Lanes, env: Array, at: Array) -> Step:
     """The stored `data` of these rows with its flags, and zeros beside a lone observation."""
     kind, newest = lanes.kind(env, at), lanes.ring.of(env).age(at) == 0
-    cut_short = jnp.where(newest, take(resetting, env), lanes.kind(env, at + 1) == OBS_ONLY)
+    cut_short = jnp.where(newest, take(lanes.resetting, env), lanes.kind(env, at + 1) == OBS_ONLY)
     step = data.replace(terminated=kind == TERMINAL, truncated=(kind == ORDINARY) & cut_short)
     return zero_unless(kind != OBS_ONLY, step.replace(obs=None)).replace(obs=data.obs)
 
 
-def as_added(
-    signature: TransitionSignature, lanes: Lanes, data: Step, held: Array, resetting: Array
-) -> tuple[Step, Array]:
+def as_added(config: Config, lanes: Lanes, data: Step, held: Array) -> tuple[Step, Array]:
     """`data` and `held` have the axes `[time, env]`, from each lane's oldest row."""
-    example, env = signature.spec.abstract(), iota(held.shape[1])[None]
+    example, env = config.step, iota(held.shape[1])[None]
     at = lanes.ring.wrap(lanes.ring.tail[None] + iota(len(held))[:, None])
-    steps, lone = flagged(data, lanes, env, at, resetting), held & (lanes.kind(env, at) == OBS_ONLY)
+    steps, lone = flagged(data, lanes, env, at), held & (lanes.kind(env, at) == OBS_ONLY)
     if example.truncated is None:
         # No flag can say that `end_episodes` cut an episode short, so those are left out.
         last = at + lanes.steps_left(env, at)
         held &= (lanes.kind(env, last) != OBS_ONLY) | (lanes.kind(env, last - 1) == TERMINAL)
 
-    if signature.autoreset == "next_step":
+    if config.autoreset == "next_step":
         steps, held = _with_dummies(steps, held, lone)
     elif example.final_obs is None:
         steps = steps.replace(truncated=lone)

@@ -5,20 +5,19 @@ from and never drawn. The autoreset modes differ only in where that row comes fr
 `keep_final_obs`, one follows each terminal row too.
 """
 
-import dataclasses
 from typing import Self
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 
-from jaxreplay._src.inputs.signature import TransitionSignature
-from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.config import TransitionConfig
+from jaxreplay._src.config.kinds import without_ends
 from jaxreplay._src.records import PyTree, Step, Transition
+from jaxreplay._src.storage.cursors import Cursors
 from jaxreplay._src.storage.episodes import OBS_ONLY, ORDINARY, TERMINAL, Episodes, is_last
-from jaxreplay._src.storage.lanes import Lanes, NewRows, View
-from jaxreplay._src.storage.layout import Reach, ReadOptions
+from jaxreplay._src.storage.lanes import Lanes, NewRows, View, dummies
+from jaxreplay._src.storage.layout import ReadOptions
 from jaxreplay._src.storage.returns import returns
 from jaxreplay._src.storage.steps import as_added, flagged
 from jaxreplay._src.storage.table import Table
@@ -32,11 +31,6 @@ from jaxreplay._src.xla.arrays import (
 )
 
 
-def _stored(step: Step) -> Step:
-    """What the table holds of a step. The rest shows in the kinds of the rows."""
-    return step.replace(terminated=None, truncated=None, final_obs=None)
-
-
 def _kinds(terminal: Array, obs_only: Array | bool) -> Array:
     return jnp.where(obs_only, OBS_ONLY, jnp.where(terminal, TERMINAL, ORDINARY)).astype(jnp.uint8)
 
@@ -44,37 +38,23 @@ def _kinds(terminal: Array, obs_only: Array | bool) -> Array:
 class Transitions(View):
     """A slot is a row, and yields the transition that starts there."""
 
-    resetting: Array
     gamma: Array  # float32[]
-    signature: TransitionSignature = struct.field(pytree_node=False)
 
     @classmethod
-    def empty(cls, signature: TransitionSignature, gamma: Array) -> tuple[Table, Lanes]:
-        rows, envs = signature.capacity, signature.num_envs
-        view = cls(jnp.zeros(envs, bool), gamma, signature)
-        past = view.reach.past
-        episodes = Episodes.empty(
-            rows, envs, max(signature.n_step, past), depth=past > 0, marks=True
-        )
-        apart = ("reward", "discount") if signature.n_step > 1 else ()
-        spec = dataclasses.replace(Spec.of(_stored(signature.spec.abstract())), apart=apart)
-        table = Table.zeros(spec, rows)
-        return table, Lanes.empty(view, episodes, rows // envs)
-
-    @property
-    def reach(self) -> Reach:
-        past = max(k or 1 for k in self.signature.stacks) - 1
-        return Reach(past, self.signature.n_step, cut=True, gaps=True)
+    def empty(cls, config: TransitionConfig, gamma: Array) -> Lanes:
+        past, sizes = config.reach.past, (config.capacity, config.num_envs)
+        episodes = Episodes.empty(*sizes, max(config.n_step, past), depth=past > 0, marks=True)
+        return Lanes.empty(cls(config, gamma), episodes)
 
     def ends(self, kind: Array) -> Array:
-        return is_last(kind, self.signature.keep_final_obs)
+        return is_last(kind, self.config.keep_final_obs)
 
-    def rows(self, steps: Step, kept: Kept) -> tuple[Self, NewRows]:
-        new, data, each = self, _stored(steps), 1
+    def rows(self, steps: Step, kept: Kept, cursors: Cursors) -> tuple[Cursors, NewRows]:
+        data, each = without_ends(steps), 1
         done = steps.terminated if steps.truncated is None else steps.terminated | steps.truncated
-        has_final = done if self.signature.keep_final_obs else done & ~steps.terminated
-        if self.signature.autoreset == "next_step":
-            new, is_dummy = self.dummies(done, kept)
+        has_final = done if self.config.keep_final_obs else done & ~steps.terminated
+        if self.config.autoreset == "next_step":
+            cursors, is_dummy = dummies(done, kept, cursors)
             kind = _kinds(steps.terminated, obs_only=is_dummy)
         elif steps.final_obs is None:
             kind = _kinds(steps.terminated, obs_only=has_final)
@@ -87,15 +67,14 @@ class Transitions(View):
                 (data.replace(obs=steps.final_obs), kind * 0 + OBS_ONLY, kept.flags & has_final),
             )
             kept, each = Kept.of(keep, keep.shape), 2
-        return new, NewRows(data, kept, self.ends(kind), kind, each)
+        return cursors, NewRows(data, kept, self.ends(kind), kind, each)
 
-    def ending(self, where: Array, kept: Kept, final_obs: PyTree) -> tuple[Self, NewRows | None]:
-        new = self.replace(resetting=self.resetting & ~where)
+    def ending(self, kept: Kept, final_obs: PyTree) -> NewRows | None:
         if final_obs is None:
-            return new, None
-        nothing = jax.tree.map(lambda _: None, _stored(self.signature.spec.abstract()))
+            return None
+        nothing = jax.tree.map(lambda _: None, without_ends(self.config.step))
         kind = jnp.full(kept.flags.shape, OBS_ONLY, jnp.uint8)
-        return new, NewRows(nothing.replace(obs=final_obs), kept, kept.flags, kind)
+        return NewRows(nothing.replace(obs=final_obs), kept, kept.flags, kind)
 
     def usable(self, lanes: Lanes, env: Array, at: Array) -> Array:
         return lanes.kind(env, at) != OBS_ONLY
@@ -103,7 +82,7 @@ class Transitions(View):
     def read(
         self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, options: ReadOptions
     ) -> tuple[Transition, None]:
-        return self._transitions(lanes, table, env, at, valid, options, self.signature.n_step), None
+        return self._transitions(lanes, table, env, at, valid, options, self.config.n_step), None
 
     def around(
         self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, offsets: Array
@@ -153,48 +132,60 @@ class Transitions(View):
         terminated = (counts & (kind == TERMINAL)).any(1)
         gamma = self.gamma if options.gamma is None else options.gamma
         reward, discount = returns(ahead.reward, ahead.discount, counts, valid & ~terminated, gamma)
-        if not self.signature.keep_final_obs:
+        if not self.config.keep_final_obs:
             taken -= terminated.astype(jnp.int32)
 
         obs, next_obs = (
-            self._observation(lanes, table, env, x, valid)
-            for x in (at, lanes.ring.wrap(at + taken))
+            self._observation(lanes, table, env, x, valid, lanes.past(env, x))
+            for x in (at, lanes.wrap(at + taken))
         )
         return Transition(obs, first.action, reward, discount, next_obs, first.extras)
 
     def step(self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array) -> Step:
-        """The steps at flat positions, with their observations stacked."""
-        step = flagged(table.read(lanes.row(env, at)), lanes, env, at, self.resetting)
-        if self.signature.spec.abstract().truncated is None:
+        """The steps at flat positions, with their observations stacked.
+
+        A frame that has been overwritten is padded, as if the episode began after it.
+        """
+        step = flagged(table.read(lanes.row(env, at)), lanes, env, at)
+        if self.config.step.truncated is None:
             step = step.replace(truncated=None)
-        obs = self._observation(lanes, table, env, at, valid)
+        ring = lanes.ring.of(env)
+        past = jnp.minimum(lanes.past(env, at), ring.held - 1 - ring.age(at))
+        obs = self._observation(lanes, table, env, at, valid, jnp.maximum(past, 0))
         return zero_unless(valid, step.replace(obs=None)).replace(obs=obs)
 
+    def held_steps(
+        self, lanes: Lanes, table: Table, env: Array, at: Array, held: Array
+    ) -> tuple[Step, Array]:
+        is_step = held & (lanes.kind(env, at) != OBS_ONLY)
+        return self.step(lanes, table, env, at, is_step), is_step
+
     def as_added(self, lanes: Lanes, data: Step, held: Array) -> tuple[Step, Array]:
-        return as_added(self.signature, lanes, data, held, self.resetting)
+        return as_added(self.config, lanes, data, held)
 
     def unpadded_frames(self, lanes: Lanes, env: Array, at: Array) -> Array:
         """How many of the newest frames in each row's stack are not padding of zeros."""
-        past = self.reach.past if self.signature.padding == "repeat" else lanes.past(env, at)
+        past = self.reach.past if self.config.padding == "repeat" else lanes.past(env, at)
         return jnp.broadcast_to(jnp.asarray(past + 1, jnp.int32), at.shape)
 
     def _observation(
-        self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array
+        self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, past: Array | int
     ) -> PyTree:
-        past = jnp.broadcast_to(lanes.past(env, at), at.shape)[:, None]
+        """The observations at flat positions, whose stacks reach at most `past` rows back."""
+        past = jnp.broadcast_to(past, at.shape)[:, None]
 
         def observed(leaf: int, frames: int | None) -> Array:
             back = iota(frames or 1)[None]  # the newest frame first
             rows = lanes.row(env[:, None], at[:, None] - jnp.minimum(back, past))
-            shown = valid[:, None] & ((back <= past) | (self.signature.padding == "repeat"))
+            shown = valid[:, None] & ((back <= past) | (self.config.padding == "repeat"))
             stack = jax.tree.leaves(table.read(only(shown, rows)).obs)[leaf]  # [batch, frames, ...]
             return stack.squeeze(1) if frames is None else second_axis_reversed_and_last(stack)
 
-        leaves = [observed(leaf, frames) for leaf, frames in enumerate(self.signature.stacks)]
-        return jax.tree.unflatten(jax.tree.structure(self.signature.spec.abstract().obs), leaves)
+        leaves = [observed(leaf, frames) for leaf, frames in enumerate(self.config.frame_stack)]
+        return jax.tree.unflatten(jax.tree.structure(self.config.step.obs), leaves)
 
     def export(self) -> dict[str, Array]:
-        return {"gamma": self.gamma, "resetting": self.resetting}
+        return {"gamma": self.gamma}
 
     def restore(self, state: dict[str, Array]) -> Self:
-        return self.replace(gamma=state["gamma"], resetting=state["resetting"])
+        return self.replace(gamma=state["gamma"])

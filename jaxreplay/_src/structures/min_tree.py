@@ -1,7 +1,5 @@
 """A 16-way tree that finds the slots with the least keys, without a pass over them all."""
 
-import functools
-import operator
 from typing import Any, Self
 
 import jax
@@ -10,16 +8,14 @@ import numpy as np
 from flax import struct
 from jax import Array, lax
 
-from jaxreplay._src.xla.arrays import iota, put, sums_of_rows, take
-from jaxreplay._src.xla.fusion import in_memory, once_if
+from jaxreplay._src.structures.sorting import Keys, in_order
+from jaxreplay._src.xla.arrays import iota, put, take
+from jaxreplay._src.xla.fusion import once_if
 from jaxreplay._src.xla.ordering import after
 
 _WIDTH, _SHIFT = 16, 4
 _TOP = 256  # the last level has at most so many nodes
-_FEW = 512  # Comparing all pairs of so many keys is quicker than sorting them.
 _LARGEST = np.uint32(2**32 - 1)
-
-Keys = tuple[Array, ...]  # uint32[...] for each word, the most significant first
 
 
 def _least(families: Keys) -> Keys:
@@ -29,27 +25,6 @@ def _least(families: Keys) -> Keys:
         least.append(jnp.where(tied, word, _LARGEST).min(-1))
         tied &= word == least[-1][..., None]
     return tuple(least)
-
-
-def at_least(a: Keys, b: Keys) -> Array:
-    """Whether each key of `a` is at least that of `b`."""
-    result = a[-1] >= b[-1]
-    for x, y in reversed(list(zip(a[:-1], b[:-1], strict=True))):
-        result = (x > y) | (x == y) & result
-    return result
-
-
-def in_order(keys: Keys, k: int) -> Array:
-    """The positions of the `k` least keys, in order. Among equals, the earlier comes first."""
-    places = iota(keys[0].size)
-    if places.size > _FEW:
-        return lax.sort((*keys, places), num_keys=len(keys) + 1)[-1][:k]
-    words = in_memory(jnp.stack(keys))
-    own, other = tuple(x[:, None] for x in words), tuple(x[None] for x in words)
-    is_equal = functools.reduce(operator.and_, map(operator.eq, own, other))
-    is_later = places[:, None] > places[None]
-    less, tied = sums_of_rows(~at_least(other, own), is_equal & is_later)
-    return put(places[:k], less + tied, places, unique_indices=True)
 
 
 def _children(parents: Array) -> Array:

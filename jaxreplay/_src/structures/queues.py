@@ -1,4 +1,4 @@
-"""One ring of numbers for each lane, which keeps the newest."""
+"""One ring of numbers for each lane, which keeps the newest. The caller keeps the rings' heads."""
 
 from typing import Self
 
@@ -6,40 +6,35 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, sums_before, take
+from jaxreplay._src.xla.arrays import NOWHERE, iota, only, put, sums_before, take
 
 
 class Queues(struct.PyTreeNode):
     entries: Array  # int32[lanes * length]
-    head: Array  # int32[lanes]
+    length: int = struct.field(pytree_node=False)
 
     @classmethod
     def empty(cls, size: int, lanes: int) -> Self:
-        return cls(jnp.zeros(size, jnp.int32), jnp.zeros(lanes, jnp.int32))
-
-    @property
-    def _length(self) -> int:
-        return self.entries.size // self.head.size
+        return cls(jnp.zeros(size, jnp.int32), size // lanes)
 
     def _wrap(self, at: Array) -> Array:
-        return jnp.where(at < self._length, at, at - self._length)
+        return jnp.where(at < self.length, at, at - self.length)
 
-    def push(self, numbers: Array, lanes: Array | None) -> Self:
-        """Append `[n, lanes]` numbers, raveled or not, and at most a ring's worth.
+    def push(self, numbers: Array, lanes: Array | None, heads: Array) -> Self:
+        """Write `[n, lanes]` numbers, raveled or not, and at most a ring's worth, from `heads` on.
 
         `lanes` is None for all. NOWHERE is skipped, as a number and as a lane.
         """
-        own = iota(self.head.size) if lanes is None else lanes
-        head = self.head if lanes is None else take(self.head, lanes)
-        numbers = numbers.reshape(-1, own.size)
+        lanes = iota(heads.size) if lanes is None else lanes
+        numbers = numbers.reshape(-1, heads.size)
         real = numbers != NOWHERE
-        places = only(real, (own * self._length)[None] + self._wrap(head[None] + sums_before(real)))
-        head = self._wrap(head + count(real, 0))
-        head = head if lanes is None else put(self.head, lanes, head)
-        return type(self)(put(self.entries, places, numbers), head)
+        places = (lanes * self.length)[None] + self._wrap(heads[None] + sums_before(real))
+        return self.replace(entries=put(self.entries, only(real, places), numbers))
 
-    def among_newest(self, counts: Array, lane: Array, n: Array) -> Array:
-        """The `n`-th oldest among the `counts[lane]` newest numbers of `lane`."""
-        first = self._wrap(self.head - counts + self._length)
-        places = lane * self._length + self._wrap(take(first, lane) + n)
-        return take(self.entries, places)
+    def starts(self, heads: Array, counts: Array) -> Array:
+        """Where each lane's `counts` newest numbers begin."""
+        return self._wrap(heads - counts + self.length)
+
+    def read(self, starts: Array, lane: Array, n: Array) -> Array:
+        """The `n`-th number from `starts[lane]` on in `lane`."""
+        return take(self.entries, lane * self.length + self._wrap(take(starts, lane) + n))

@@ -7,7 +7,6 @@ full, one linear pass merges it into the base.
 """
 
 import math
-from collections.abc import Iterable
 from typing import Self
 
 import jax
@@ -17,6 +16,7 @@ from jax import Array, lax
 
 from jaxreplay._src.structures.bitmap import Bitmap, interleave
 from jaxreplay._src.structures.search import search
+from jaxreplay._src.structures.sorting import at_least, in_order
 from jaxreplay._src.xla.arrays import (
     NOWHERE,
     ceil_div,
@@ -34,14 +34,12 @@ from jaxreplay._src.xla.fusion import (
     computed_once,
     in_memory,
     once_if,
-    together,
 )
 from jaxreplay._src.xla.ordering import after
 
 # An entry is three words of key, ranked in descending order, and then its slot.
 KEY_WORDS = 3
 _LONGEST_LOG = 2**15
-_FEW = 256  # comparing all pairs of so many entries beats XLA's sort
 
 
 def _log_size(num_slots: int) -> int:
@@ -49,22 +47,9 @@ def _log_size(num_slots: int) -> int:
     return min(32 * math.isqrt(num_slots), num_slots, _LONGEST_LOG)
 
 
-def _outranks(theirs: Iterable[Array], ours: Iterable[Array], on_tie: Array) -> Array:
-    """Compare keys, each given word by word."""
-    result = on_tie
-    for a, b in reversed(list(zip(theirs, ours, strict=True))):
-        result = (a > b) | (a == b) & result
-    return result
-
-
 def _sorted(entries: Array) -> Array:
-    words, place = [entries[:, i] for i in range(KEY_WORDS)], iota(len(entries))
-    if place.size > _FEW:
-        return take(entries, lax.sort((*(~x for x in words), place), num_keys=KEY_WORDS)[-1])
-    words = list(together(*words))  # a CPU compares columns that lie in memory five times as fast
-    theirs, ours = [x[:, None] for x in words], [x[None] for x in words]
-    ahead = _outranks(theirs, ours, place[:, None] < place[None])
-    return put(entries, count(ahead, 0), entries)
+    """In descending order of their keys."""
+    return take(entries, in_order(tuple(~entries[:, i] for i in range(KEY_WORDS)), len(entries)))
 
 
 class RankIndex(struct.PyTreeNode):
@@ -200,8 +185,8 @@ class RankIndex(struct.PyTreeNode):
 
         def outranks(place: Array) -> Array:
             entry = jnp.where(in_log, self.num_slots + take(self.log_order, place), place)
-            theirs = [self._word(entry, word) for word in range(KEY_WORDS)]
-            return _outranks(theirs, words, jnp.zeros_like(in_log))
+            theirs = tuple(self._word(entry, word) for word in range(KEY_WORDS))
+            return ~at_least(tuple(words), theirs)
 
         sizes = jnp.where(in_log[:, 0], self.log_used, self.num_slots)
         gap, place = search(outranks, sizes, self.num_slots).reshape(2, -1)

@@ -15,6 +15,11 @@ from jaxreplay._src.xla.ordering import after
 T = TypeVar("T")
 
 
+def wrap(at: Array, length: int) -> Array:
+    """`at` modulo `length`, for a position less than one turn out of range."""
+    return jnp.where(at < 0, at + length, jnp.where(at < length, at, at - length))
+
+
 class Ring(struct.PyTreeNode):
     """One ring, or one for each environment. No cursor counts adds, so none overflows."""
 
@@ -33,10 +38,7 @@ class Ring(struct.PyTreeNode):
         return jax.tree.map(lambda cursor: take(cursor, env), self)
 
     def wrap(self, at: Array) -> Array:
-        """`at` modulo the length, for a position less than one turn out of range."""
-        return jnp.where(
-            at < 0, at + self.length, jnp.where(at < self.length, at, at - self.length)
-        )
+        return wrap(at, self.length)
 
     @property
     def tail(self) -> Array:
@@ -65,7 +67,7 @@ class Ring(struct.PyTreeNode):
         return self.replace(head=after(self.head, reads)), reads
 
     def in_turn(self, positions: Array) -> Array:
-        """`positions` that were not computed from the head, made to wait for what it waits for."""
+        """`positions`, unchanged. XLA schedules a write to them after the pending reads."""
         return after(positions, self.head)
 
     def advance(self, total: Array | int) -> Self:

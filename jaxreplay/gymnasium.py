@@ -1,5 +1,6 @@
 """Replay for Gymnasium's environments. Gymnasium is imported only when a function is called."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from jaxreplay._src.buffers.base import Buffer as _Buffer
@@ -15,12 +16,15 @@ def record(
     *,
     memory: _ReplayMemory | None = None,
     pool: str | None = None,
+    action_key: str | None = None,
+    copy_to: Mapping[str, str] | None = None,
     **options: Any,
 ) -> tuple[Any, _ReplayMemory]:
     """Wrap an environment, so that every step and reset is stored in a `ReplayMemory`.
 
     A reset in mid-episode counts as a truncation. If the memory stacks frames, the wrapped
-    environment returns the very stacks that the memory will.
+    environment returns the very stacks that the memory will. Inside `with env.paused():` nothing
+    is stored, as for an evaluation. That truncates the running episodes, and needs a reset after.
 
     Args:
         env: A single or a vector environment, with all its other wrappers on.
@@ -28,6 +32,11 @@ def record(
         memory: In place of a capacity and options, a memory that fits the environment, full or
             empty. Its running episodes are ended.
         pool: If that memory is a mixture, the pool that gets the steps.
+        action_key: Where a step's `info` has this key, its value is the action that was really
+            executed, and is stored in place of the one that was passed.
+        copy_to: Other pools of the mixture, each with a key of `info`. Steps that have that key,
+            unless its value is False, go to that pool too. Each unbroken run of them is an episode
+            there. It does not work with `frame_stack`.
         **options: For a new memory: `store`, `seed`, and the options of `make_buffer`.
 
     Returns:
@@ -45,7 +54,7 @@ def record(
     _check_version()
     from jaxreplay._src.gymnasium import wrappers
 
-    return wrappers.record(env, capacity, memory, pool, options)
+    return wrappers.record(env, capacity, memory, pool, action_key, copy_to, options)
 
 
 def make_buffer(env: Any, capacity: int, **options: Any) -> _Buffer:

@@ -317,14 +317,27 @@ def test_a_worker_that_resets_again_stores_no_dummy_step():
 
 
 @pytest.mark.parametrize("reuses", [False, True])
-def test_a_final_observation_that_was_overwritten_draws_a_warning(reuses):
+def test_a_final_observation_that_was_overwritten_is_not_stored(reuses):
     inner = gym.vector.SyncVectorEnv([lambda: Counter(2, reuses)], autoreset_mode=SAME)
-    env, _ = jr.gymnasium.record(inner, 450)
+    env, memory = jr.gymnasium.record(inner, 450)
     env.reset()
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(20):
             env.step(np.zeros(1, int))
     assert sum("refills one array" in str(x.message) for x in caught) == reuses
+    starts = [100 * episode + t for episode in range(1, 11) for t in range(2 - reuses)]
+    assert moves(memory) == [(x, x + 1) for x in starts]
+
+
+def test_a_wrapper_that_changes_all_observations_at_a_partial_reset_is_no_gap():
+    noise = itertools.count()
+    inner = gym.vector.SyncVectorEnv([Counter] * 2, autoreset_mode=MANUAL)
+    inner.reset = lambda reset=inner.reset, **options: (reset(**options)[0] + next(noise) / 4, {})
+    env, memory = jr.gymnasium.record(inner, 450)
+    for mask in [True, True], [True, False], [True, True]:
+        env.reset(options={"reset_mask": np.array(mask)})
+        env.step(np.zeros(2, int))
+    assert moves(memory) == [(100, 101), (200, 201), (100, 101), (101, 102)]
 
 
 def test_stacking_frames_does_not_use_the_device():

@@ -1,12 +1,12 @@
 """What an environment needs of the buffer that stores its steps."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 import gymnasium
 import jax
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from jaxreplay._src.buffers.rows import Settings
 from jaxreplay._src.constructors import transition_buffer
@@ -25,6 +25,8 @@ class Description(NamedTuple):
     action_space: gymnasium.Space
     envs: Shape  # `()` for a single environment, and `(num_envs,)` for a vector of them
     autoreset: Autoreset
+    is_atari: bool  # whether it is ALE's own vector environment
+    is_stacked: bool  # whether its observations are known to be stacks of frames
 
     @classmethod
     def of(cls, env: Any, autoreset: Any = None) -> Self:
@@ -33,17 +35,20 @@ class Description(NamedTuple):
             # Vectors of one class of environment share their metadata, where the last one wins.
             told = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
             own = env.single_observation_space, env.single_action_space
-            return cls(*own, (env.num_envs,), _mode(autoreset, told))
+            envs, mode = (env.num_envs,), _mode(autoreset, told)
+            return cls(*own, envs, mode, _is_atari(env), _is_stacked(env, own[0]))
         if not isinstance(env, gymnasium.Env):
             raise TypeError(
                 f"env must be what gymnasium.make or make_vec returns, got {type(env).__name__}. "
                 f"For other environments, add jaxreplay.Step's to a ReplayMemory yourself."
             )
-        layer: Any = env
-        while not isinstance(layer, gymnasium.wrappers.Autoreset) and layer is not env.unwrapped:
-            layer = layer.env
-        told = "manual" if layer is env.unwrapped else "next_step"
-        return cls(env.observation_space, env.action_space, (), _mode(autoreset, told))
+        resets = any(isinstance(x, gymnasium.wrappers.Autoreset) for x in _wrappers(env))
+        mode, space = _mode(autoreset, "next_step" if resets else "manual"), env.observation_space
+        return cls(space, env.action_space, (), mode, False, _is_stacked(env, space))
+
+    def batched(self, obs: PyTree) -> PyTree:
+        """`obs` with an axis of environments, which that of a single environment lacks."""
+        return obs if self.envs else jax.tree.map(lambda x: x[None], obs)
 
     def example(
         self,
@@ -89,6 +94,8 @@ class Description(NamedTuple):
         step = settings.example.abstract()
         if wanted == found:
             own = {"reward": None, "extras": None, "discount": None}
+            if step.final_obs is None:  # Under "same_step", a buffer can do without.
+                own["final_obs"] = None
             wanted, found = (_shapes(x.replace(**own)) for x in (self.example(), step))
             if not isinstance(step.extras, Mapping | None):
                 wanted["extras"], found["extras"] = "a dict", type(step.extras).__name__
@@ -100,7 +107,35 @@ class Description(NamedTuple):
                     f"jaxreplay.gymnasium.make_buffer(env, capacity), and fill it with "
                     f"jaxreplay.transfer or from_dataset(data, into=memory)."
                 )
+        if self.is_stacked and any(settings.stacks):
+            raise ValueError(
+                "this environment stacks frames itself, so frame_stack would stack the stacks. "
+                "Pass stack_num=1 to ALE's vector environment, or remove FrameStackObservation."
+            )
         return step
+
+
+def _wrappers(env: Any) -> Iterator[gymnasium.Wrapper]:
+    while isinstance(env, gymnasium.Wrapper):
+        yield env
+        env = env.env
+
+
+def _is_atari(env: Any) -> bool:
+    return any(x.__name__ == "AtariVectorEnv" for x in type(env.unwrapped).__mro__)
+
+
+def _is_stacked(env: Any, space: gymnasium.Space) -> bool:
+    """A wrapper that has changed the observations' shape since may have taken the stacks apart."""
+    base = env.unwrapped
+    if _is_atari(env):
+        return space.shape == base.single_observation_space.shape and space.shape[0] > 1
+    return any(
+        isinstance(x, gymnasium.wrappers.FrameStackObservation)
+        and x.stack_size > 1
+        and x.observation_space == space
+        for x in _wrappers(base.envs[0] if isinstance(base, SyncVectorEnv) else env)
+    )
 
 
 def _shapes(step: Step) -> dict[str, Any]:
@@ -127,8 +162,8 @@ def buffer_arguments(env: Any, options: dict[str, Any]) -> dict[str, Any]:
         raise TypeError(
             f"record has no option {unknown[0]!r}. It and make_buffer store transitions, read "
             f"the rest from the environment, and take {', '.join(sorted(_OPTIONS))}; record also "
-            f"store and seed. For windows, add steps to ReplayMemory(jaxreplay.sequence_buffer, "
-            f"...) yourself."
+            f"store, seed, action_key and copy_to. For windows, add steps to "
+            f"ReplayMemory(jaxreplay.sequence_buffer, ...) yourself."
         )
     options = dict(options)
     own = Description.of(env, options.pop("autoreset", None))

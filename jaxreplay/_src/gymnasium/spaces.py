@@ -25,10 +25,13 @@ def over(function: Callable[..., Any], space: Space, name: str, *values: Any) ->
             f"arrays of fixed shapes."
         )
     parts = space.spaces if isinstance(space.spaces, Mapping) else dict(enumerate(space.spaces))
-    results = {
-        key: over(function, part, f"{name}.{key}", *(x[key] for x in values))
-        for key, part in parts.items()
-    }
+    results = {}
+    for key, part in parts.items():
+        try:
+            own = [x[key] for x in values]
+        except (LookupError, TypeError):
+            raise ValueError(f"{name} lacks the part {key!r}, which its space has.") from None
+        results[key] = over(function, part, f"{name}.{key}", *own)
     return results if isinstance(space, spaces.Dict) else tuple(results.values())
 
 
@@ -55,6 +58,28 @@ def copied(space: Space, name: str, value: Any, envs: Shape) -> PyTree:
         return whole
 
     return over(leaf, space, name, value)
+
+
+def replaced(space: Space, name: str, batch: PyTree, rows: dict[int, Any], envs: Shape) -> PyTree:
+    """`batch`, which `copied` gave, with other values for the environments that `rows` names."""
+    if not rows:
+        return batch
+    values = [copied(space, name, x, ()) for x in rows.values()]
+
+    def leaf(old: np.ndarray, *new: np.ndarray) -> np.ndarray:
+        # A space of floats may have been given whole numbers.
+        array = old.astype(np.result_type(old, *{x.dtype for x in new}))
+        array[list(rows)] = new
+        return array
+
+    return jax.tree.map(leaf, batch, *values) if envs else values[0]
+
+
+def differ(a: PyTree, b: PyTree) -> np.ndarray:
+    """bool[env]: whether two batches of values differ. NaNs count as equal."""
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    unequal = ((x != y) & ((x == x) | (y == y)) for x, y in pairs)
+    return np.any([x.any(tuple(range(1, x.ndim))) for x in unequal], 0)
 
 
 def stacked(space: Space, frames: PyTree, padding: str) -> Space:

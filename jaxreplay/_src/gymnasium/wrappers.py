@@ -1,5 +1,7 @@
 """The Gymnasium wrappers that hand steps and resets to a recorder."""
 
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import gymnasium
@@ -12,7 +14,8 @@ from jaxreplay._src.constructors import transition_buffer
 from jaxreplay._src.gymnasium.description import STEP_OPTIONS, Description, buffer_arguments
 from jaxreplay._src.gymnasium.recorder import Recorder
 from jaxreplay._src.inputs.spec import Spec
-from jaxreplay._src.memory.memory import ReplayMemory, owner_of
+from jaxreplay._src.memory import access
+from jaxreplay._src.memory.memory import ReplayMemory
 
 
 class _Recording:
@@ -23,6 +26,13 @@ class _Recording:
         copy = self._recorder.before_step(action)
         obs, *rest = self.env.step(action)
         return self._recorder.step(copy, obs, *rest), *rest
+
+    def paused(self) -> AbstractContextManager[None]:
+        """A `with` block in which nothing is stored, and frames are still stacked.
+
+        Running episodes are truncated on entry, and a reset is needed after it.
+        """
+        return self._recorder.paused()
 
 
 class RecordingEnv(_Recording, gymnasium.Wrapper):
@@ -62,11 +72,21 @@ class RecordingVectorEnv(_Recording, VectorWrapper):
 
 
 def record(
-    env: Any, capacity: int | None, memory: Any, pool: str | None, options: dict[str, Any]
+    env: Any,
+    capacity: int | None,
+    memory: Any,
+    pool: str | None,
+    action_key: Any,
+    copy_to: Any,
+    options: dict[str, Any],
 ) -> tuple[Any, ReplayMemory]:
     description = Description.of(env, options.get("autoreset"))
     if (capacity is None) == (memory is None):
         raise TypeError("record takes a capacity, for a new memory, or else memory=, but not both.")
+    if not isinstance(action_key, str | None):
+        raise TypeError(f"action_key must be a key of info, as a string, got {action_key!r}.")
+    if copy_to is not None:
+        _check_copies(copy_to, memory, pool)
     if memory is None:
         own = {name: options.pop(name) for name in ("store", "seed") if name in options}
         memory = ReplayMemory(
@@ -75,7 +95,23 @@ def record(
     else:
         _check_options(description, memory, pool, options)
     wrapper: Any = RecordingVectorEnv if isinstance(env, VectorEnv) else RecordingEnv
-    return wrapper(env, Recorder(description, memory, pool)), memory
+    return wrapper(env, Recorder(description, memory, pool, action_key, copy_to or {})), memory
+
+
+def _check_copies(copy_to: Any, memory: Any, pool: str | None) -> None:
+    if not isinstance(copy_to, Mapping) or not all(
+        isinstance(x, str) for x in (*copy_to, *copy_to.values())
+    ):
+        raise TypeError(
+            f"copy_to must map pools to keys of info, as in {{'demos': 'intervene_action'}}, got "
+            f"{copy_to!r}."
+        )
+    if copy_to and (memory is None or pool is None or pool in copy_to):
+        raise ValueError(
+            "copy_to names other pools of a mixture than the one that gets every step. Pass "
+            "memory=ReplayMemory(jaxreplay.mixture, pools, shares), with pools from make_buffer, "
+            "and name the pool for every step with pool=."
+        )
 
 
 def _check_options(
@@ -89,7 +125,7 @@ def _check_options(
         )
     if others := sorted(options.keys() - {"autoreset", *STEP_OPTIONS}):
         raise TypeError(f"a memory has its own {', '.join(others)}. With memory=, leave that out.")
-    like = owner_of(memory).like
+    like = access.like(memory)
     stored = env.checked(rows.settings(like)[rows.position(like, pool)])
     given = env.example(**{x: options[x] for x in STEP_OPTIONS if x in options})
     for name in options.keys() - {"autoreset"}:

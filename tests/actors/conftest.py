@@ -33,8 +33,10 @@ def cluster(on_loopback):
         return Node(params, head=False)
 
     os.environ["PYTHONPATH"] = str(ROOT)  # Workers import the tests' actors.
+    preallocation = os.environ.pop("XLA_PYTHON_CLIENT_PREALLOCATE")  # Workers must choose it.
     no_accelerators = {"num_gpus": 0, "resources": {"TPU": 0}}
     ray.init("local", _node_ip_address="127.0.0.1", include_dashboard=False, **no_accelerators)
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = preallocation
     gcs = ray.get_runtime_context().gcs_address
     yield add_node
     ray.shutdown()

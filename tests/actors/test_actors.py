@@ -5,6 +5,8 @@ import importlib
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -150,6 +152,102 @@ def test_actors_that_return_have_all_their_steps_stored(engine):
     assert list(check(memory).values()) == [list(range(12))] * 2
 
 
+def hundred(actor, folder):
+    yield from range(100 * actor.number, 100 * actor.number + 100)
+    (folder / str(actor.number)).touch()
+
+
+def test_close_stores_what_was_yielded(engine, tmp_path):
+    memory, act = items(), functools.partial(hundred, folder=tmp_path)
+    with jr.Actors(memory, act, 2, engine=engine) as actors:
+        actors.wait(1)
+        eventually(lambda: len(list(tmp_path.iterdir())) == 2)
+    assert sorted(memory.peek(200).data.tolist()) == list(range(200))
+    assert memory.added == actors.stats()["steps"] == 200
+
+
+def test_close_reports_what_went_wrong_in_the_last_chunks(tmp_path):
+    def act(actor):
+        yield from (1, 2)
+        (tmp_path / str(actor.number)).touch()
+        yield 2.5 / actor.number
+
+    actors = jr.Actors(memory := items(), act, 2, chunk=2)
+    eventually(lambda: len(list(tmp_path.iterdir())) == 2)
+    with pytest.warns(UserWarning, match="ZeroDivision"), pytest.raises(TypeError, match="int32"):
+        actors.close()
+    assert memory.added == 4
+    actors.close()
+
+
+@pytest.mark.parametrize(("chunk", "backlog"), [(10, 95), (10, 3)])
+def test_an_actor_goes_on_without_the_learner_until_its_backlog_is_full(
+    engine, chunk, backlog, tmp_path
+):
+    memory, act = items(), functools.partial(counting, folder=tmp_path)
+    count = lambda: (x := tmp_path / "count").exists() and int(x.read_text())  # noqa: E731
+    with jr.Actors(memory, act, 1, engine=engine, chunk=chunk, backlog=backlog) as actors:
+        for _ in range(3):
+            eventually(lambda: count() >= memory.added + backlog)
+            time.sleep(0.1)
+            assert count() == memory.added + backlog
+            actors.wait(1)
+    assert memory.peek(200).data.tolist()[: count()] == list(range(1, count() + 1))[:200]
+    assert_gone(tmp_path)
+
+
+def test_a_backlog_counts_the_yields_of_short_chunks_and_leaves_the_weights_fresh(monkeypatch):
+    monkeypatch.setattr(worker, "CHUNK_SECONDS", 0)  # as for a slow actor
+    turns, yielded = threading.Semaphore(0), []
+
+    def act(actor):
+        while turns.acquire(timeout=60) and len(yielded) < 60:
+            yielded.append(int(actor.weights))
+            yield yielded[-1]
+
+    with jr.Actors(memory := items(), act, 1, weights=0, backlog=200, samples_per_step=1) as actors:
+        for version in range(1, 11):
+            turns.release()
+            actors.wait(1)
+            actors.publish(version)
+        assert yielded[-1] >= 6
+        turns.release(51)
+        eventually(lambda: len(yielded) == 60)
+    assert memory.peek(60).data.tolist() == yielded
+
+
+@pytest.mark.slow
+def test_a_program_that_does_not_close_its_actors_exits_cleanly():
+    code = """if True:
+        import jax, jaxreplay
+        def act(actor):
+            while True:
+                yield int(jax.jit(lambda x: (x @ x).sum())(jax.numpy.zeros((99, 99))))
+        memory = jaxreplay.ReplayMemory(jaxreplay.item_buffer, 0, 100)
+        jaxreplay.Actors(memory, act, 2, chunk=10**6, backlog=10**7).wait(1)"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+@pytest.mark.ray
+def test_an_actor_that_cannot_be_scheduled_is_reported_and_not_restarted(cluster):
+    options = {"ray_options": {"num_gpus": 1}, "timeout": 1, "max_restarts": 1}
+    with jr.Actors(items(), lambda _: [1], 2, engine="ray", **options) as actors:
+        message = "Ray has not scheduled actor . (?s:.*)'num_gpus': 1 / 2"
+        with pytest.warns(UserWarning, match=message), pytest.raises(TimeoutError, match=message):
+            actors.wait(1)
+        assert actors.stats()["restarts"] == 0
+
+
+@pytest.mark.ray
+def test_workers_do_not_preallocate_a_gpu(cluster):
+    def act(actor):
+        yield os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+
+    with jr.Actors(memory := items(), act, 1, engine="ray") as actors:
+        actors.wait(1)
+    assert memory.peek(1).data.tolist() == [1]
+
+
 def test_an_actor_that_keeps_failing_is_raised_with_its_traceback(engine):
     def act(actor):
         raise OSError(f"no simulator for life {actor.restarts}")
@@ -203,13 +301,15 @@ def test_after_a_load_new_actors_need_no_second_warm_up(engine, tmp_path):
         memory.load(tmp_path / "saved")
         with pytest.raises(RuntimeError, match="loaded"):
             actors.wait(1)
+    assert memory.added == 200  # The chunks that were waiting belong to the lost episodes.
     (resumed := jr.ReplayMemory(transitions)).load(tmp_path / "saved")
     with start(engine, resumed, min_size=200)[1] as actors:
         actors.wait(20)
         assert resumed.added == 200
         actors.wait(20)
+        assert resumed.added == 220
     data = resumed.get(resumed.index_of(np.arange(resumed.capacity))).data
-    assert resumed.added == 220 and (data.next_obs >= data.obs)[:, 3, 1].all()
+    assert (data.next_obs >= data.obs)[:, 3, 1].all()
 
 
 def test_ctrl_c_at_any_moment_loses_no_chunk(engine, tmp_path):
@@ -262,6 +362,29 @@ def test_waits_that_could_never_end_are_errors():
         actors.wait(1)
 
 
+def test_min_size_counts_the_steps_of_the_actors_own_pool():
+    pools = {name: jr.item_buffer(0, 64).add(np.arange(n)) for name, n in [("a", 50), ("b", 2)]}
+    memory = jr.ReplayMemory(jr.mixture, pools, {"a": 1, "b": 1})
+    with jr.Actors(memory, lambda _: range(99), 1, pool="b", chunk=1, min_size=10) as actors:
+        actors.wait(1)
+        assert actors.stats()["steps"] == 8
+
+
+def test_the_learner_waits_while_a_custom_sampler_has_retired_everything():
+    def slow(actor):
+        for t in itertools.count():
+            time.sleep(0.05 * (t > 0))
+            yield t
+
+    once = jr.Custom(lambda _: 0, lambda n, _, count: n + count, lambda n, _: 1.0 * (n == 0))
+    with jr.Actors(memory := items(sampler=once), slow, 1, chunk=1) as actors:
+        for _ in range(8):
+            actors.wait(4)
+            batch = memory.sample(4)
+            memory.update_priorities(batch.index, np.ones(4))
+            assert batch.valid.all()
+
+
 def test_windows_of_one_pool_show_where_an_actor_ended():
     def pools():
         options = {"num_envs": 2, "length": 2, "episode_end": "end"}
@@ -300,6 +423,7 @@ def test_items_come_in_any_form_that_add_takes():
         ({"count": 3}, "4 environments do not divide among 3"),
         ({"count": 0}, "count"),
         ({"chunk": 0}, "chunk"),
+        ({"backlog": 0}, "backlog"),
         ({"samples_per_step": 0}, "samples_per_step must be a positive"),
         ({"timeout": float("nan")}, "timeout"),
         ({"engine": "mpi"}, "engine"),

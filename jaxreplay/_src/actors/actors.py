@@ -1,55 +1,25 @@
-"""The learner's side: asks actors for chunks, stores them, and restarts actors that fail."""
+"""The learner's side: stores the actors' chunks, and restarts actors that fail."""
 
-import collections
-import contextlib
-import dataclasses
 import functools
-import math
-import queue
 import time
-import weakref
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future
 from typing import Any, Literal, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._src.actors.crew import Crew, Life, Request
 from jaxreplay._src.actors.engines import Ray, Threads
-from jaxreplay._src.actors.worker import Actor, Chunk, Job
+from jaxreplay._src.actors.worker import Actor, Job
 from jaxreplay._src.buffers import rows as buffer_rows
+from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.inputs import arguments
-from jaxreplay._src.inputs.casts import owned
-from jaxreplay._src.memory.memory import ReplayMemory, owner_of
-from jaxreplay._src.memory.shield import uninterrupted
+from jaxreplay._src.memory import access
+from jaxreplay._src.memory.access import uninterrupted
+from jaxreplay._src.memory.memory import ReplayMemory
 from jaxreplay._src.records import PyTree
 
-_AHEAD = 2  # chunks that are asked of each actor before the learner needs them
 _GRACE = 10.0  # seconds that stopping waits for generators to close, unless `timeout` is less
-
-
-@dataclasses.dataclass
-class _Request:
-    future: Future[Chunk]
-    version: int  # of the weights
-    arrival: float = math.inf
-
-    @property
-    def has_arrived(self) -> bool:
-        return self.arrival < math.inf
-
-
-@dataclasses.dataclass(eq=False)
-class _Life:
-    """One actor, from a start to its end."""
-
-    number: int
-    restarts: int
-    worker: Any
-    requests: collections.deque[_Request] = dataclasses.field(default_factory=collections.deque)
-    version: int | None = None  # of the weights that it was last sent
-    silence: float = 0.0  # for how many seconds it has owed steps
 
 
 class Actors:
@@ -67,6 +37,9 @@ class Actors:
         weights: The first that the actors get: any pytree of arrays.
         engine: `"threads"`, or `"ray"` for other processes and machines, after `ray.init`.
         chunk: An actor sends so many yields at once, or fewer if they take over a second.
+        backlog: How many yields of each actor may wait for the learner before that actor pauses.
+            None means two chunks. A robot, which must not pause, needs the learner's longest
+            absence times its own rate.
         min_size: The first `wait` lasts until the pool has had so many steps, earlier ones too.
         samples_per_step: The rows that the learner draws for each step of one environment, or each
             item. Without it, the learner never waits after the first time.
@@ -74,7 +47,7 @@ class Actors:
         timeout: The seconds after which an actor that sends nothing has failed.
         pool: If the memory is a mixture, the pool that the actors feed.
         ray_options: Options for each Ray actor, such as `{"num_cpus": 2}`. Workers use JAX's CPU
-            back end, unless these ask for an accelerator.
+            back end, unless these ask for an accelerator, whose memory they then take as needed.
 
     Example:
         >>> def act(actor):
@@ -96,6 +69,7 @@ class Actors:
         weights: PyTree = None,
         engine: Literal["threads", "ray"] = "threads",
         chunk: int = 64,
+        backlog: int | None = None,
         min_size: int = 1,
         samples_per_step: float | None = None,
         max_restarts: int = 3,
@@ -107,9 +81,9 @@ class Actors:
             raise TypeError(f"memory must be a ReplayMemory, got {type(memory).__name__}.")
         if not callable(act):
             raise TypeError(f"act must be a function, got {type(act).__name__}. Pass it uncalled.")
-        self._memory, self._owner, self._pool = memory, owner_of(memory), pool
-        self._position = buffer_rows.position(self._owner.like, pool)
-        self._settings = buffer_rows.settings(self._owner.like)[self._position]
+        self._memory, self._pool = memory, pool
+        self._position = buffer_rows.position(access.like(memory), pool)
+        self._settings = buffer_rows.settings(access.like(memory))[self._position]
         self._count = arguments.integer(count, "count")
         self._min_size = arguments.integer(min_size, "min_size", 0, 2**31 - 1)
         self._max_restarts = arguments.integer(max_restarts, "max_restarts", 0, 2**63)
@@ -118,28 +92,25 @@ class Actors:
             None if samples_per_step is None else _positive(samples_per_step, "samples_per_step")
         )
         self._envs = _envs_of_each(self._settings, self._count)
-        job = Job(act, self._settings.example, self._envs, arguments.integer(chunk, "chunk"))
+        job, chunk = Job(act, self._settings.example, self._envs), arguments.integer(chunk, "chunk")
+        backlog = None if backlog is None else arguments.integer(backlog, "backlog")
         is_ray = arguments.choice(engine, "engine", ("threads", "ray")) == "ray"
         if ray_options and not is_ray:
             raise TypeError("ray_options are for engine='ray'.")
         self._engine = Ray(job, ray_options or {}) if is_ray else Threads(job)
-        self._version = -1
-        self.publish(weights)
 
         self._steps = self._rows = self._restarts = self._weights_age = 0
         self._steps_at_first: int | None = None  # when the first `wait` returned
         self._waited, self._looked = 0.0, time.monotonic()
         self._logs: list[Any] = []
         self._error: Exception | None = None  # Every later `wait` raises it.
-        self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()  # rung at each arrival
-        self._lives: list[_Life] = []
-        self._hung: list[Any] = []  # threads that have been given up
-        self._refills = self._owner.refills[self._position]
-        self._earlier = self._of_pool("added")
-        self._end_episodes(range(self._count))
+        self._refills = access.refills(self._memory, self._position)
+        self._earlier = self._read(lambda pool: pool.added)
+        self._crew = Crew(self._engine, weights, chunk, backlog, min(self._timeout, _GRACE))
         try:
+            self._end_episodes(range(self._count))
             for number in range(self._count):
-                uninterrupted(self._start, number, 0)
+                uninterrupted(self._crew.start, number, 0)
         except BaseException:
             self.close()
             raise
@@ -149,21 +120,23 @@ class Actors:
 
         The first call waits for `min_size` steps and something to draw. With `samples_per_step=r`,
         a later call waits until the rows of earlier calls are at most r times the steps stored
-        since the first returned. Without, it stores what has arrived. If all actors have returned
-        and the learner may not draw, it raises `EOFError`.
+        since the first returned. Without, it stores what has arrived. Under `Custom`, every call
+        also waits while no example has a positive probability. If all actors have returned and the
+        learner may not draw, it raises `EOFError`.
         """
         rows = arguments.integer(rows, "rows", 0)
-        if self._error is None and self._refills != self._owner.refills[self._position]:
+        if self._error is None and self._was_refilled:
             self._error = RuntimeError(
                 "the memory was loaded or transferred into while its actors ran, so their episodes "
                 "are gone. Do that before you start the Actors."
             )
         self._check()
         if self._steps_at_first is not None and self._ratio is None:
-            for _ in range(sum(x.has_arrived for life in self._lives for x in life.requests)):
+            for _ in range(self._crew.count_arrived()):
                 self._store_next(0)
-        while not self._may_draw():
-            if not self._lives:
+        steps_before = self._steps
+        while not self._may_draw(rows, steps_before):
+            if not self._crew.lives:
                 raise EOFError(
                     f"all actors have returned, and the learner may draw no more. {self._counts}"
                 )
@@ -177,8 +150,7 @@ class Actors:
 
         It only copies them on their device, so call it at every update. You may donate them later.
         """
-        self._weights, self._packed = _copied(jax.tree.map(owned, weights)), None
-        self._version += 1
+        self._crew.publish(weights)
 
     def logs(self) -> list[Any]:
         """What the actors logged, in the chunks that were stored since the last call."""
@@ -194,13 +166,11 @@ class Actors:
         return counts | {"seconds_waited": self._waited, "weights_age": self._weights_age}
 
     def close(self) -> None:
-        """Stop the actors, close their generators, drop unstored chunks, and end the episodes."""
-        self._error = RuntimeError("these Actors have been closed. Start new ones.")
-        uninterrupted(self._retire, list(self._lives), min(self._timeout, _GRACE))
-        hung, self._hung = self._hung and self._engine.stop(self._hung, min(self._timeout, 1)), []
-        if hung:
-            names = ", ".join(thread.name for thread in hung)
-            arguments.warn(f"{names} hangs, and a thread cannot be killed. It is left running.")
+        """Stop the actors, close their generators, store what they yielded, and end the episodes.
+
+        It raises if one of those last steps does not fit the memory.
+        """
+        uninterrupted(self._close)
 
     def __enter__(self) -> Self:
         return self
@@ -210,34 +180,32 @@ class Actors:
 
     # Waiting
 
-    def _may_draw(self) -> bool:
-        if self._steps_at_first is not None:
-            steps = self._steps - self._steps_at_first
-            return self._ratio is None or self._rows <= self._ratio * steps
-        if self._earlier + self._steps < self._min_size:
+    def _may_draw(self, rows: int, steps_before: int) -> bool:
+        if self._steps_at_first is None:
+            if self._earlier + self._steps < self._min_size:
+                return False
+        elif self._ratio and self._rows > self._ratio * (self._steps - self._steps_at_first):
             return False
-        if self._of_pool("size") > 0:
+        elif not rows or self._settings.states is None:  # Only `Custom` retires examples.
             return True
-        if self._steps > 2 * self._settings.capacity * self._settings.shards + 1000:
+        if self._can_draw():
+            return True
+        if self._steps - steps_before > 2 * self._settings.capacity * self._settings.shards + 1000:
             raise RuntimeError(
                 f"the actors have filled the memory twice over, and still no example can be drawn. "
-                f"Their episodes may be shorter than a window. {self._counts}"
+                f"Their episodes may be shorter than a window, or a Custom sampler may give new "
+                f"examples no mass. {self._counts}"
             )
         return False
 
     def _store_next(self, seconds: float) -> None:
         """Store the chunk that arrived first, if one comes within so many seconds."""
-        # Ctrl-C inside `concurrent.futures.wait` can leave the futures locked. A queue is safe.
-        while not self._doorbell.empty():
-            self._doorbell.get()
-        if not any(life.requests[0].has_arrived for life in self._lives):
-            start = time.monotonic()
-            with contextlib.suppress(queue.Empty):
-                self._doorbell.get(timeout=seconds)
-            self._waited += time.monotonic() - start
-        if ready := [life for life in self._lives if life.requests[0].has_arrived]:
+        start = time.monotonic()
+        life = self._crew.first_arrived(seconds)
+        self._waited += time.monotonic() - start
+        if life is not None:
             # An interruption could lose a chunk, and so join steps that do not follow each other.
-            uninterrupted(self._store, min(ready, key=lambda life: life.requests[0].arrival))
+            uninterrupted(self._go_on, life)
         self._check()
 
     def _check(self) -> None:
@@ -245,13 +213,30 @@ class Actors:
         # A learner that was away, compiling or saving, may have kept the actors from running.
         now = time.monotonic()
         seconds, self._looked = min(now - self._looked, self._timeout / 5), now
-        for life in list(self._lives) if self._error is None else ():
-            life.silence += 0 if life.requests[0].has_arrived else seconds
+        for life in self._crew.lives if self._error is None else ():
+            if not life.started.done():
+                self._wait_for_start(life, seconds)
+            elif not life.unstored[0].has_arrived:
+                life.silence += seconds
             if life.silence > self._timeout:
                 cause = f"sent no step for {self._timeout:g} seconds."
                 uninterrupted(self._fail, life, cause, True)
         if self._error is not None:
             raise self._error
+
+    def _wait_for_start(self, life: Life, seconds: float) -> None:
+        """A cluster may be adding machines, so an actor gets as long as all its lives would."""
+        earlier, life.pending = life.pending, life.pending + seconds
+        is_late = life.pending > self._timeout * (self._max_restarts + 1)
+        if isinstance(self._engine, Ray) and (is_late or earlier <= self._timeout < life.pending):
+            message = (
+                f"Ray has not scheduled actor {life.number} in {life.pending:.0f} seconds. "
+                f"{self._engine.why_pending(self._count)}"
+            )
+            if is_late:
+                self._error = TimeoutError(message)
+            else:
+                arguments.warn(message)
 
     @property
     def _counts(self) -> str:
@@ -263,47 +248,46 @@ class Actors:
 
     # The actors' lives
 
-    def _start(self, number: int, restarts: int) -> None:
-        self._lives.append(life := _Life(number, restarts, self._engine.start(number, restarts)))
-        for _ in range(_AHEAD):
-            self._ask(life)
+    def _go_on(self, life: Life) -> None:
+        """Store an actor's oldest chunk, and deal with its end if that was its last."""
+        if life not in self._crew.lives:  # by a signal handler that has called `close`
+            return None
+        try:
+            failure = self._store(life, request := life.unstored[0])
+            self._crew.release(life)
+        except Exception as error:
+            self._error = error
+            return self._retire(life)
+        if failure is not None:
+            return self._fail(life, failure)
+        if (chunk := request.future.result()).has_returned:
+            return self._retire(life)
+        # Empty chunks must not keep the learner waiting for ever.
+        life.silence = 0 if chunk.steps else life.silence + chunk.seconds
+        return None
 
-    def _ask(self, life: _Life) -> None:
-        if (is_behind := life.version != self._version) and self._packed is None:
-            self._packed = self._engine.packed(self._weights)
-        future = self._engine.request(life.worker, is_behind, self._packed if is_behind else None)
-        life.requests.append(request := _Request(future, self._version))
-        life.version = self._version
-        future.add_done_callback(functools.partial(_arrive, weakref.ref(request), self._doorbell))
-
-    def _store(self, life: _Life) -> None:
-        request = life.requests.popleft()
+    def _store(self, life: Life, request: Request) -> str | None:
+        """Add a chunk to the memory. If the actor failed after it, return the cause."""
         if (cause := request.future.exception()) is not None:
-            return self._fail(life, f"died: {cause}")
+            return f"died: {cause}"
         chunk, envs = request.future.result(), self._envs_of([life.number])
         self._logs += chunk.logs
-        self._weights_age = self._version - request.version
+        self._weights_age = self._crew.version - request.version
         try:
             for items, priority in chunk.adds:
                 self._memory.add(items, priority=priority, pool=self._pool, envs=envs)
             self._steps += chunk.steps
             if chunk.refusal is not None:
                 raise chunk.refusal
-            if not (chunk.has_returned or chunk.failure):
-                # Empty chunks must not keep the learner waiting for ever.
-                life.silence = 0 if chunk.steps else life.silence + chunk.seconds
-                return self._ask(life)
         except Exception as error:
             error.add_note(f"This came from storing the steps of actor {life.number}.")
-            self._error = error
-        if chunk.failure is not None and self._error is None:
-            return self._fail(life, chunk.failure)
-        return self._retire([life], min(self._timeout, _GRACE))
+            raise
+        return chunk.failure
 
-    def _fail(self, life: _Life, cause: str, hangs: bool = False) -> None:
-        self._retire([life], 0 if hangs else min(self._timeout, _GRACE))
+    def _fail(self, life: Life, cause: str, hangs: bool = False) -> None:
+        self._retire(life, waits=not hangs)
         cause = f"actor {life.number} {cause}"
-        if hangs and not self._engine.CAN_KILL:
+        if hangs and isinstance(self._engine, Threads):
             self._error = TimeoutError(
                 f"{cause} A thread cannot be killed. Raise timeout=, or use engine='ray', which "
                 f"restarts such actors. {self._counts}"
@@ -314,18 +298,51 @@ class Actors:
             )
         else:
             self._restarts += 1
-            self._start(life.number, life.restarts + 1)
+            self._crew.start(life.number, life.restarts + 1)
             arguments.warn(f"{cause}\nIts episodes were ended, and it has been started again.")
 
-    def _retire(self, lives: list[_Life], seconds: float) -> None:
-        self._lives = [life for life in self._lives if life not in lives]
-        if lives:
-            try:
+    def _retire(self, life: Life, waits: bool = True) -> None:
+        try:
+            self._end_episodes([life.number])
+        finally:
+            self._crew.stop([life], waits)
+
+    def _close(self) -> None:
+        has_raised, lives = self._error is not None, self._crew.lives
+        self._error = RuntimeError("these Actors have been closed. Start new ones.")
+        errors, warnings = [], []
+        try:
+            self._crew.stop(lives)
+            for life in [] if self._was_refilled else lives:
+                try:
+                    for request in self._crew.last_requests(life):
+                        if (failure := self._store(life, request)) is not None:
+                            # Stopping a worker that is busy or unscheduled kills it.
+                            if request.future.exception() is None:
+                                warnings.append(f"actor {life.number} {failure}")
+                            break
+                except Exception as error:
+                    errors.append(error)
+            if lives:
                 self._end_episodes(life.number for life in lives)
-            finally:
-                self._hung += self._engine.stop([life.worker for life in lives], seconds)
+        finally:
+            for name in self._crew.close():
+                warnings.append(f"{name} hangs, and a thread cannot be killed. It is left running.")
+        for message in warnings:
+            arguments.warn(message)
+        if errors and not has_raised:
+            raise errors[0]
 
     # The memory
+
+    @property
+    def _was_refilled(self) -> bool:
+        return self._refills != access.refills(self._memory, self._position)
+
+    def _can_draw(self) -> bool:
+        if self._settings.states is None:
+            return self._read(lambda pool: pool.size) > 0
+        return bool(self._read(lambda pool: _draws_anything(pool, self._settings.shards)))
 
     def _envs_of(self, numbers: Iterable[int]) -> np.ndarray | None:
         """The environments of these actors, or None if that is all of them."""
@@ -341,18 +358,16 @@ class Actors:
             where = np.isin(lanes, lanes if envs is None else envs)
             self._memory.end_episodes(where=where, pool=self._pool)
 
-    def _of_pool(self, name: str) -> int:
-        def read(buffer: Any) -> Any:
-            return getattr(buffer if self._pool is None else buffer.pools[self._pool], name)
+    def _read(self, count: Callable[[Buffer], Any]) -> int:
+        def of_pool(buffer: Any) -> Any:
+            return count(buffer if self._pool is None else buffer.pools[self._pool])
 
-        return int(self._owner.read(read))
+        return int(access.read(self._memory, of_pool))
 
 
-def _arrive(reference: weakref.ref[_Request], doorbell: queue.SimpleQueue[None], _: Any) -> None:
-    """The reference is weak, since a cycle through the future would keep stored chunks alive."""
-    if (request := reference()) is not None:
-        request.arrival = time.monotonic()
-        doorbell.put(None)
+@functools.partial(jax.jit, static_argnums=1)
+def _draws_anything(buffer: Buffer, shards: int) -> jax.Array:
+    return buffer.sample(jax.random.key(0), shards).valid.any()
 
 
 def _envs_of_each(settings: buffer_rows.Settings, count: int) -> int | None:
@@ -375,6 +390,3 @@ def _positive(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | np.number) or not value > 0:
         raise ValueError(f"{name} must be a positive number, got {value!r}.")
     return float(value)
-
-
-_copied = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))

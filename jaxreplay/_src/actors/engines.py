@@ -1,5 +1,6 @@
 """Where workers run. Both engines answer each request for a chunk with a future."""
 
+import os
 import queue
 import threading
 import time
@@ -16,8 +17,6 @@ from jaxreplay._src.records import PyTree
 class Threads:
     """Daemon threads, so that one that hangs cannot keep the process alive."""
 
-    CAN_KILL = False
-
     def __init__(self, job: Job) -> None:
         self._job = job
 
@@ -25,13 +24,16 @@ class Threads:
         """The weights as `request` takes them. It is called once for each version that is sent."""
         return weights
 
-    def start(self, number: int, restarts: int) -> "_Thread":
+    def start(self, number: int, restarts: int) -> tuple["_Thread", Future[Any]]:
+        """A worker, and a future that is done once it runs."""
         thread = _Thread(Worker(self._job, number, restarts), f"jaxreplay actor {number}")
         thread.start()
-        return thread
+        (started := Future[None]()).set_result(None)
+        return thread, started
 
-    def request(self, thread: "_Thread", has_new_weights: bool, weights: Any) -> Future[Chunk]:
-        thread.requests.put((future := Future[Chunk](), has_new_weights, weights))
+    def request(self, thread: "_Thread", *args: Any) -> Future[Chunk]:
+        """Call `Worker.collect`, after the earlier requests."""
+        thread.requests.put((future := Future[Chunk](), *args))
         return future
 
     def stop(self, threads: Sequence["_Thread"], seconds: float) -> list["_Thread"]:
@@ -63,8 +65,6 @@ class _Thread(threading.Thread):
 class Ray:
     """A Ray actor for each worker. Its methods mean what those of `Threads` do."""
 
-    CAN_KILL = True
-
     def __init__(self, job: Job, options: Mapping[str, Any]) -> None:
         try:
             import ray
@@ -82,18 +82,21 @@ class Ray:
         self._settings = {"jax_enable_x64": jax.config.jax_enable_x64}  # type: ignore[attr-defined]
         self._settings |= {} if has_accelerator else {"jax_platforms": "cpu"}
         self._ray, self._remote = ray, ray.remote(_RayWorker).options(**options)
-        self._job = ray.put(ray.cloudpickle.dumps(job))
+        self._job, self._options = ray.put(ray.cloudpickle.dumps(job)), dict(options)
 
     def packed(self, weights: PyTree) -> Any:
         return self._ray.put(jax.device_get(weights))
 
-    def start(self, number: int, restarts: int) -> Any:
-        return self._remote.remote(self._settings, self._job, number, restarts)
+    def start(self, number: int, restarts: int) -> tuple[Any, Future[Any]]:
+        worker = self._remote.remote(self._settings, self._job, number, restarts)
+        return worker, worker.is_running.remote().future()
 
-    def request(self, worker: Any, has_new_weights: bool, weights: Any) -> Future[Chunk]:
-        return worker.collect.remote(has_new_weights, weights).future()
+    def request(self, worker: Any, *args: Any) -> Future[Chunk]:
+        return worker.collect.remote(*args).future()
 
     def stop(self, workers: Sequence[Any], seconds: float) -> list[Any]:
+        if not self._ray.is_initialized():  # Any call would start Ray again.
+            return []
         try:
             closing = [worker.close.remote() for worker in workers]
             self._ray.wait(closing, num_returns=len(closing), timeout=seconds)
@@ -102,12 +105,26 @@ class Ray:
                 self._ray.kill(worker)
         return []
 
+    def why_pending(self, count: int) -> str:
+        """What to tell of a worker that has not been started."""
+        held = {x: n for x, n in self._ray.cluster_resources().items() if "node:" not in x}
+        return (
+            f"Each of the {count} actors asks for ray_options={self._options}, and the cluster has "
+            f"{held} in all. Add machines, run fewer actors, or ask for less: with "
+            f"'num_gpus': 1 / {count}, they share one GPU."
+        )
+
 
 class _RayWorker(Worker):
     def __init__(self, settings: dict[str, Any], job: bytes, number: int, restarts: int) -> None:
         from ray import cloudpickle
 
+        # JAX would take most of a GPU at once, which the learner or other workers may share.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         # The job comes as bytes, since any array that `act` holds would choose JAX's back end.
         for name, value in settings.items():
             jax.config.update(name, value)
         super().__init__(cloudpickle.loads(job), number, restarts)
+
+    def is_running(self) -> None:
+        """Ray answers this once it has scheduled the worker."""

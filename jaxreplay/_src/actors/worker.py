@@ -68,17 +68,21 @@ class Job(NamedTuple):
     act: Callable[[Actor], Iterable[Any]]
     example: Spec
     envs: int | None  # how many environments each actor has; None if it yields items
-    chunk: int
 
 
 class Chunk(NamedTuple):
     adds: list[tuple[PyTree, Any]]  # the items and the priority, for `memory.add`
+    yields: int
     steps: int
     logs: list[Any]
     seconds: float  # that it took to gather
     has_returned: bool = False
     failure: str | None = None  # what went wrong after these steps, with its traceback
     refusal: Exception | None = None  # why the next step does not fit the memory
+
+    @property
+    def is_last(self) -> bool:
+        return self.has_returned or self.failure is not None or self.refusal is not None
 
 
 class _Yield(NamedTuple):
@@ -97,7 +101,8 @@ class Worker:
         self._steps: Iterator[Any] | None = None
         self.is_over = False  # Another thread may set it, to cut the present chunk short.
 
-    def collect(self, has_new_weights: bool, weights: PyTree) -> Chunk:
+    def collect(self, size: int, has_new_weights: bool, weights: PyTree) -> Chunk:
+        """The next chunk, of `size` yields at most."""
         if has_new_weights:
             self._actor._weights, self._actor._device = weights, None
         yields: list[_Yield] = []
@@ -105,7 +110,7 @@ class Worker:
         start = time.monotonic()
         adds, steps = [], 0
         try:
-            while len(yields) < self._job.chunk and not self.is_over:
+            while len(yields) < size and not self.is_over:
                 if isinstance(step := self._next(), _Ending):
                     ending = step
                     break
@@ -119,7 +124,7 @@ class Worker:
             ending = {"refusal": error}
         self.is_over |= bool(ending)
         logs, self._actor._logs = self._actor._logs, []
-        return Chunk(adds, steps, logs, time.monotonic() - start, **ending)
+        return Chunk(adds, len(yields), steps, logs, time.monotonic() - start, **ending)
 
     def close(self) -> None:
         """Run the generator's `finally` blocks, which may close environments."""

@@ -80,6 +80,24 @@ def test_gymnasium(mode, recipe, count, wrap, unwrap):
     check_cartpole(unwrap(t), count)
 
 
+def test_gymnasiums_windows_hold_no_dummy_step():
+    envs = gym.make_vec("CartPole-v1", ENVS, max_episode_steps=3)
+    steps = gymnasium_steps(envs, "from_gymnasium")
+    buffer = RECIPES["gymnasium_windows"](envs, row(steps[0], 0), 32, length=3, align="episode")
+    top = buffer.add(jax.tree.map(lambda *xs: np.stack(xs), *steps)).top(32)
+    assert top.valid.sum() == 18 and (top.data.reward == top.in_episode).all()
+
+
+@pytest.mark.slow
+def test_atari():
+    pytest.importorskip("ale_py")
+    envs, memory = RECIPES["recorded_atari"]("pong", ENVS, 100)
+    first = envs.reset(seed=0)[0]
+    envs.step(np.zeros(ENVS, int)), envs.reset()
+    assert first.shape == (ENVS, 1, 84, 84, 4)
+    np.testing.assert_array_equal(memory.get(memory.index_of([0])).data.obs[0], first[0])
+
+
 @SPACES
 def test_gym_make(wrap, unwrap):
     env, steps = wrap(gym.make("CartPole-v1", max_episode_steps=3)), []

@@ -96,19 +96,25 @@ def test_td_mpc2():
 
 
 def test_r2d2():
-    steps = {"id": IDS, "state": np.float32(IDS) / 2, "done": LAST}
-    buffer = recipes.r2d2_buffer(jax.tree.map(lambda x: x[0], steps), 32, 1, length=5, period=2)
-    buffer = buffer.add(jax.tree.map(lambda x: x[:, None], steps), priority=IDS[:, None] % 7)
+    terminated = LAST & np.array([EPISODES[id // 100][1] for id in IDS])
+    steps = {"id": IDS, "state": (np.float32(IDS) / 2,), "terminated": terminated}
+    steps |= {"truncated": LAST & ~terminated}
+    example = jax.tree.map(lambda x: x[0], steps)
+    buffer = recipes.r2d2_buffer(example, 32, 1, "next_step", length=6, period=2)
+    with_dummies = lambda x: np.insert(x, np.flatnonzero(LAST) + 1, 0)[:, None]  # noqa: E731
+    buffer = buffer.add(jax.tree.map(with_dummies, steps), priority=with_dummies(IDS % 7))
     batch = buffer.top(int(buffer.size))
-    windows = [following(id, 5) for id in batch.data["id"][:, 0].tolist()]
+    windows = [following(id, 6) for id in batch.data["id"][:, 0].tolist()]
     assert sorted(own[0] for own in windows) == [id for id in IDS if id % 2]
     assert buffer.priorities(batch.index).tolist() == [max(x % 7 for x in own) for own in windows]
 
     def summing(state, steps):
-        sums = state[:, None] + steps["id"].cumsum(1)
-        return sums[:, -1], -sums
+        sums = state[0][:, None] + steps["id"].cumsum(1)
+        return (sums[:, -1],), -sums[:, :-1]
 
-    errors = [(own[0] / 2 + np.cumsum(own))[2:] for own in windows]
+    # A step has an error if it terminates, or if the window holds the observation after it.
+    counts = [min(len(own) - (own[-1] not in IDS[terminated]), 5) for own in windows]
+    errors = [(own[0] / 2 + np.cumsum(own))[2:n] for own, n in zip(windows, counts, strict=True)]
     wanted = [0.9 * x.max() + 0.1 * x.mean() if x.size else 0 for x in errors]
     assert_close(recipes.r2d2_errors(batch, summing, burn_in=2)[1], np.array(wanted))
 
@@ -137,9 +143,8 @@ def test_dreamer_mixes_selectors_and_writes_back():
     buffer = buffer.update_priorities(batch.index, priority)
     is_recent = np.array(ids) % 100 >= 6
     law = 0.5 / 16 + 0.25 * priority / priority.sum() + 0.25 * is_recent / 4
-    drawn = many(buffer, 8, 2000, beta=0.0)
+    drawn = many(buffer, 8, 2000)
     assert_frequencies([ids.index(x) for x in drawn.data["id"][:, 0, 0]], law)
-    assert (drawn.weight == 1).all()
 
     first = buffer.get(buffer.index_at(jnp.array([9])))
     steps, _ = recipes.written_back(buffer, first, jnp.array([[7.0, 8.0, 9.0]])).contents()
@@ -200,26 +205,31 @@ def test_a_uniform_share():
 
 @pytest.mark.parametrize(("k", "count"), [(0, 8), (1, 6), (2, 4), (10, 3)])
 def test_emphasizing_recent_experience(k, count):
-    narrowed = jax.jit(functools.partial(recipes.emphasizing_recent, updates=10, least=3))
+    narrowed = jax.jit(
+        functools.partial(recipes.emphasizing_recent, updates=10, num_envs=1, least=3)
+    )
     drawn = many(narrowed(items(jr.Recent(8), 8), k), 4, 2000).data
     assert_frequencies(drawn, (np.arange(8) >= 8 - count) / count)
 
 
 def test_combined_experience_replay():
-    drawn = np.sort(many(items(recipes.combined(4)), 4, 2000).data)
-    assert (drawn[:, -1] == 5).all()
+    batches = many(items(recipes.combined(4)), 4, 2000)
+    drawn = np.sort(batches.data)
+    assert (drawn[:, -1] == 5).all() and (batches.weight == 1).all()
     assert_frequencies(drawn[:, :-1], np.full(6, 1 / 6))
 
 
-def test_a_cap_on_uses():
+@pytest.mark.parametrize("batch_size", [256, pytest.param(4, marks=pytest.mark.slow)])
+def test_a_cap_on_uses(batch_size):
     buffer, uses = items(recipes.THREE_USES), collections.Counter()
-    for key in keys(12):
-        batch = buffer.sample(key, 2, beta=0.0)
+    draw = jax.jit(recipes.distinct, static_argnums=2)
+    for key in keys(7):
+        batch = draw(buffer, key, batch_size)
         drawn = batch.data[batch.valid].tolist()
-        assert all(uses[x] < 3 for x in drawn) and bool(drawn) == any(uses[x] < 3 for x in range(6))
+        assert len(drawn) == min(batch_size, sum(uses[x] < 3 for x in range(6)))
         uses.update(drawn)
         buffer = buffer.update_priorities(batch.index, batch.weight)
-    assert not drawn
+    assert uses == dict.fromkeys(range(6), 3)
 
 
 def test_retiring_by_version():
@@ -230,23 +240,50 @@ def test_retiring_by_version():
         assert_frequencies(drawn, (np.arange(6) >= first) / (6 - first))
 
 
-def test_prioritized_level_replay():
-    scores = np.float32([3, 0.1, 7, 2, 5])
-    levels = {"seed": np.arange(5), "played_at": np.arange(5)}
-    buffer = recipes.level_buffer(4, temperature=1).add(levels, priority=scores)
-    draw = functools.partial(recipes.next_level, buffer, episode=6, staleness_share=0.3)
-    after, batch = jax.jit(jax.vmap(draw))(keys(8000))
-    by_rank, staleness = np.array([1 / 3, 0, 1, 1 / 4, 1 / 2]), np.array([6, 0, 4, 3, 2])
-    law = 0.7 * by_rank / by_rank.sum() + 0.3 * staleness / staleness.sum()
-    assert_frequencies(batch.data["seed"], law)
-    assert (jax.vmap(jr.Buffer.get)(after, batch.index).data["played_at"] == 6).all()
+@pytest.mark.parametrize("worst", [-0.3, -np.inf])
+def test_prioritized_level_replay(worst):
+    def with_levels(buffer, seeds, scores):
+        return buffer.add({"seed": seeds, "score": scores, "played_at": seeds})
+
+    def check(buffer, episode, ranks, staleness):
+        after, batch = replayed_levels(buffer, episode)
+        by_rank, staleness = 1 / np.array(ranks), np.array(staleness)
+        law = 0.7 * by_rank / by_rank.sum() + 0.3 * staleness / staleness.sum()
+        assert_frequencies(batch.data["seed"], law)
+        assert (jax.vmap(jr.Buffer.get)(after, batch.index).data["played_at"] == episode).all()
+
+    buffer = with_levels(recipes.level_buffer(4), 0, worst)
+    check(buffer, 0, [1], [1])
+    buffer = with_levels(with_levels(buffer, 1, 0.1), 2, 0.2)
+    check(buffer, 6, [3, 2, 1], [6, 5, 4])
+    buffer = with_levels(with_levels(buffer, 3, 0.05), 4, -0.1)
+    check(buffer, 6, [np.inf, 2, 1, 3, 4], [0, 5, 4, 3, 2])
+    buffer = buffer.update_data(buffer.index_of([2]), {"score": np.float32([worst])})
+    check(with_levels(buffer, 5, 0.0), 6, [np.inf, 1, np.inf, 2, 4, 3], [0, 5, 0, 3, 2, 1])
+
+
+@jax.jit
+def replayed_levels(buffer, episode):
+    return jax.vmap(lambda key: recipes.next_level(buffer, key, episode, 1, 0.3))(keys(8000))
 
 
 def test_rlpd():
-    online = jr.item_buffer(0, 8).add(np.arange(6, 8))
-    drawn = many(recipes.halves(items(jr.Uniform()), online), 4, 2000).data
+    buffer = recipes.halves(items(jr.Uniform()), jr.item_buffer(0, 8).add(np.arange(6, 8)))
+    drawn = jax.jit(recipes.minibatches, static_argnums=(2, 3))(buffer, KEY, 4, 2000).data
     assert ((drawn < 6).sum(1) == 2).all()
     assert_frequencies(drawn[:, 0], [1 / 12] * 6 + [1 / 4] * 2)
+
+
+def test_geometric_goals_are_renormalized():
+    page = {"jax": jax, "jnp": jnp}
+    exec(python_blocks(ROOT / "docs" / "reach_goals.md")[-1].partition("\n\n")[0], page)
+    left = np.tile(np.arange(51), (4000, 1))
+    offsets = np.asarray(jax.jit(page["geometric_offsets"])(KEY, left))
+    assert not offsets[:, 0].any()
+    for n in 1, 2, 50:
+        law = np.append(0, 0.99 ** np.arange(n))
+        assert_frequencies(offsets[:, n], law / law.sum())
+    assert round(100 * (offsets == left)[:, 1:].mean()) == 8
 
 
 def test_drq_and_normalized_observations():
@@ -254,7 +291,7 @@ def test_drq_and_normalized_observations():
     no = np.zeros((5, 1), bool)
 
     def holding(obs, **options):
-        example = jr.Step(obs[0, 0], None, 0.0, False, False)
+        example = jr.Step(jax.tree.map(lambda x: x[0, 0], obs), None, 0.0, False, False)
         buffer = jr.transition_buffer(example, 8, num_envs=1, autoreset="next_step", **options)
         return buffer.add(jr.Step(obs, None, no, no, no))
 
@@ -262,7 +299,10 @@ def test_drq_and_normalized_observations():
     stack = buffer.get(buffer.index_of([3])).data.obs
     assert (recipes.as_channels(stack) == np.concatenate(frames[1:4], -1)).all()
 
-    buffer = holding(obs := np.float32(frames[:, :, 0, 0]))
-    t = recipes.normalized(buffer.get(buffer.index_of(np.arange(4))).data, *recipes.moments(buffer))
-    wanted = ((obs - obs.mean(0)) / (obs.std(0) + 1e-3))[:, 0]
-    assert_close((t.obs, t.next_obs), (wanted[:-1], wanted[1:]))
+    buffer = holding({"image": frames}, sampler=jr.Proportional(1.0))
+    batch = buffer.get(buffer.index_of(np.arange(4)))
+    buffer = buffer.update_priorities(batch.index, np.float32([1, 1, 1, 5]))
+    t = recipes.normalized(batch.data, *jax.jit(recipes.moments)(buffer, KEY))
+    wanted = ((frames - frames[:4].mean(0)) / (frames[:4].std(0) + 1e-3))[:, 0]
+    np.testing.assert_allclose(t.obs["image"], wanted[:-1], atol=0.02)
+    np.testing.assert_allclose(t.next_obs["image"], wanted[1:], atol=0.05)

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 
@@ -19,6 +20,20 @@ from jaxreplay._src.inputs.options import (
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.xla.arrays import select
+
+
+def next_frames(frames: list[Any], frame: Any, starts: Any, padding: Padding) -> list[Any]:
+    """The `frames` of one leaf's stack, oldest first, after one more. Each is `[env, ...]`.
+
+    `starts` is bool[env]: the new frame is an episode's first. None means that for no environment.
+    NumPy arrays stay on the host.
+    """
+    older = frames[1:]
+    if starts is not None:
+        xp: Any = np if isinstance(frame, np.ndarray) else jnp
+        pad = frame if padding == "repeat" else xp.zeros_like(frame)
+        older = [xp.where(starts.reshape(-1, *[1] * (frame.ndim - 1)), pad, x) for x in older]
+    return [*older, frame]
 
 
 class FrameHistory(struct.PyTreeNode):
@@ -50,11 +65,7 @@ class FrameHistory(struct.PyTreeNode):
             first, ended = ended, done & ~ended
         elif self._autoreset == "manual":
             first = jnp.zeros_like(done)
-        shifted = [
-            frame if k is None else jnp.concatenate([old[..., 1:], frame[..., None]], -1)
-            for frame, old, k in zip(frames, jax.tree.leaves(self.stack), self._stacks, strict=True)
-        ]
-        stack = select(first, self._fresh(frames), self._obs.unflatten(shifted))
+        stack = self._stacked(jax.tree.leaves(self.stack), frames, first)
         return select(self._flags(mask, "mask"), self.replace(stack=stack, _ended=ended), self)
 
     def reset(self, obs: PyTree, *, where: Any = True) -> Self:
@@ -75,11 +86,16 @@ class FrameHistory(struct.PyTreeNode):
         return jnp.broadcast_to(arguments.per_row(flags, name, shape, bool), shape)
 
     def _fresh(self, frames: list[Array]) -> PyTree:
-        def start(frame: Array, k: int | None) -> Array:
-            pad = frame if self._padding == "repeat" else jnp.zeros_like(frame)
-            return jnp.array(frame) if k is None else jnp.stack([pad] * (k - 1) + [frame], -1)
+        return self._stacked([None] * len(frames), frames, jnp.ones_like(self._ended))
 
-        return self._obs.unflatten(map(start, frames, self._stacks))
+    def _stacked(self, stacks: list[Any], frames: list[Array], starts: Array) -> PyTree:
+        def one(stack: Array | None, frame: Array, k: int | None) -> Array:
+            if k is None:
+                return jnp.array(frame)
+            old = [frame] * k if stack is None else list(jnp.unstack(stack, axis=-1))
+            return jnp.stack(next_frames(old, frame, starts, self._padding), -1)
+
+        return self._obs.unflatten(map(one, stacks, frames, self._stacks))
 
 
 def frame_history(

@@ -1,6 +1,5 @@
 """The learner's side: stores the actors' chunks, and restarts actors that fail."""
 
-import functools
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self
@@ -8,11 +7,11 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
+from jaxreplay._src import state
 from jaxreplay._src.actors.crew import Crew, Life, Request
 from jaxreplay._src.actors.engines import Ray, Threads
 from jaxreplay._src.actors.worker import Actor, Job
-from jaxreplay._src.buffers import rows as buffer_rows
-from jaxreplay._src.buffers.base import Buffer
+from jaxreplay._src.config import Config
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.memory import access
 from jaxreplay._src.memory.access import uninterrupted
@@ -20,6 +19,7 @@ from jaxreplay._src.memory.memory import ReplayMemory
 from jaxreplay._src.records import PyTree
 
 _GRACE = 10.0  # seconds that stopping waits for generators to close, unless `timeout` is less
+_can_draw = jax.jit(state.can_draw, static_argnums=1)
 
 
 class Actors:
@@ -82,8 +82,9 @@ class Actors:
         if not callable(act):
             raise TypeError(f"act must be a function, got {type(act).__name__}. Pass it uncalled.")
         self._memory, self._pool = memory, pool
-        self._position = buffer_rows.position(access.like(memory), pool)
-        self._settings = buffer_rows.settings(access.like(memory))[self._position]
+        whole = state.config_of(access.like(memory))
+        self._position = whole.position(pool)
+        self._config = whole.pools[self._position]
         self._count = arguments.integer(count, "count")
         self._min_size = arguments.integer(min_size, "min_size", 0, 2**31 - 1)
         self._max_restarts = arguments.integer(max_restarts, "max_restarts", 0, 2**63)
@@ -91,8 +92,8 @@ class Actors:
         self._ratio = (
             None if samples_per_step is None else _positive(samples_per_step, "samples_per_step")
         )
-        self._envs = _envs_of_each(self._settings, self._count)
-        job, chunk = Job(act, self._settings.example, self._envs), arguments.integer(chunk, "chunk")
+        self._envs = _envs_of_each(self._config, self._count)
+        job, chunk = Job(act, self._config.example, self._envs), arguments.integer(chunk, "chunk")
         backlog = None if backlog is None else arguments.integer(backlog, "backlog")
         is_ray = arguments.choice(engine, "engine", ("threads", "ray")) == "ray"
         if ray_options and not is_ray:
@@ -105,7 +106,7 @@ class Actors:
         self._logs: list[Any] = []
         self._error: Exception | None = None  # Every later `wait` raises it.
         self._refills = access.refills(self._memory, self._position)
-        self._earlier = self._read(lambda pool: pool.added)
+        self._earlier = int(access.read(memory, lambda x: _pool_of(x, pool).added))
         self._crew = Crew(self._engine, weights, chunk, backlog, min(self._timeout, _GRACE))
         try:
             self._end_episodes(range(self._count))
@@ -186,11 +187,11 @@ class Actors:
                 return False
         elif self._ratio and self._rows > self._ratio * (self._steps - self._steps_at_first):
             return False
-        elif not rows or self._settings.states is None:  # Only `Custom` retires examples.
+        elif not rows or self._config.states is None:  # Only `Custom` retires examples.
             return True
-        if self._can_draw():
+        if access.read(self._memory, lambda buffer: _can_draw(buffer, self._position)):
             return True
-        if self._steps - steps_before > 2 * self._settings.capacity * self._settings.shards + 1000:
+        if self._steps - steps_before > 2 * self._config.capacity * self._config.shards + 1000:
             raise RuntimeError(
                 f"the actors have filled the memory twice over, and still no example can be drawn. "
                 f"Their episodes may be shorter than a window, or a Custom sampler may give new "
@@ -339,11 +340,6 @@ class Actors:
     def _was_refilled(self) -> bool:
         return self._refills != access.refills(self._memory, self._position)
 
-    def _can_draw(self) -> bool:
-        if self._settings.states is None:
-            return self._read(lambda pool: pool.size) > 0
-        return bool(self._read(lambda pool: _draws_anything(pool, self._settings.shards)))
-
     def _envs_of(self, numbers: Iterable[int]) -> np.ndarray | None:
         """The environments of these actors, or None if that is all of them."""
         if self._envs is None or self._count == 1:
@@ -354,36 +350,29 @@ class Actors:
 
     def _end_episodes(self, numbers: Iterable[int]) -> None:
         if self._envs is not None:
-            envs, lanes = self._envs_of(numbers), np.arange(self._settings.lanes)
+            envs, lanes = self._envs_of(numbers), np.arange(self._config.lanes)
             where = np.isin(lanes, lanes if envs is None else envs)
             self._memory.end_episodes(where=where, pool=self._pool)
 
-    def _read(self, count: Callable[[Buffer], Any]) -> int:
-        def of_pool(buffer: Any) -> Any:
-            return count(buffer if self._pool is None else buffer.pools[self._pool])
 
-        return int(access.read(self._memory, of_pool))
+def _pool_of(buffer: Any, pool: str | None) -> Any:
+    return buffer if pool is None else buffer.pools[pool]
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _draws_anything(buffer: Buffer, shards: int) -> jax.Array:
-    return buffer.sample(jax.random.key(0), shards).valid.any()
-
-
-def _envs_of_each(settings: buffer_rows.Settings, count: int) -> int | None:
-    if settings.storage == "items":
+def _envs_of_each(config: Config, count: int) -> int | None:
+    if config.storage == "items":
         return None
-    if not settings.tracks_episodes:
+    if not config.tracks_episodes:
         raise ValueError(
             "the memory's windows could not show where an actor was stopped or restarted. Build it "
             "with episode_end=..."
         )
-    if settings.lanes % count:
+    if config.lanes % count:
         raise ValueError(
-            f"the memory's {settings.lanes} environments do not divide among {count} actors. Make "
+            f"the memory's {config.lanes} environments do not divide among {count} actors. Make "
             f"num_envs the number of actors times the environments of each."
         )
-    return settings.lanes // count
+    return config.lanes // count
 
 
 def _positive(value: Any, name: str) -> float:

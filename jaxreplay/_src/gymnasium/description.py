@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from jaxreplay._src.buffers.rows import Settings
+from jaxreplay._src.config import Config
 from jaxreplay._src.constructors import transition_buffer
 from jaxreplay._src.gymnasium import spaces
 from jaxreplay._src.inputs.casts import as_array
@@ -79,19 +79,19 @@ class Description(NamedTuple):
         final_obs = None if self.autoreset == "next_step" else obs
         return Step(obs, action, reward, False, False, final_obs, extras, 1.0 if discount else None)
 
-    def checked(self, settings: Settings) -> Step:
-        """The abstract example of a buffer with these settings, or an error if it does not fit."""
+    def checked(self, config: Config) -> Config:
+        """`config`, or an error if a buffer of that config does not fit the environment."""
         wanted = {
             "storage": "transitions",
             "num_envs": int(np.prod(self.envs)),
             "autoreset": self.autoreset,
         }
         found = {
-            "storage": settings.storage,
-            "num_envs": settings.lanes,
-            "autoreset": settings.autoreset,
+            "storage": config.storage,
+            "num_envs": config.lanes,
+            "autoreset": config.autoreset,
         }
-        step = settings.example.abstract()
+        step = config.example.abstract()
         if wanted == found:
             own = {"reward": None, "extras": None, "discount": None}
             if step.final_obs is None:  # Under "same_step", a buffer can do without.
@@ -107,12 +107,12 @@ class Description(NamedTuple):
                     f"jaxreplay.gymnasium.make_buffer(env, capacity), and fill it with "
                     f"jaxreplay.transfer or from_dataset(data, into=memory)."
                 )
-        if self.is_stacked and any(settings.stacks):
+        if self.is_stacked and any(config.frame_stack):
             raise ValueError(
                 "this environment stacks frames itself, so frame_stack would stack the stacks. "
                 "Pass stack_num=1 to ALE's vector environment, or remove FrameStackObservation."
             )
-        return step
+        return config
 
 
 def _wrappers(env: Any) -> Iterator[gymnasium.Wrapper]:

@@ -49,17 +49,16 @@ class Recorder:
         # Each writer, and the key of `info` that marks its steps. None stands for every step.
         self._writers: dict[Writer, str | None] = {own: None}
         self._writers |= {Writer(env, memory, name): key for name, key in copy_to.items()}
-        if copy_to and any(any(x.settings.stacks) for x in self._writers):
+        if copy_to and any(any(x.config.frame_stack) for x in self._writers):
             raise ValueError(
                 "copy_to does not work with frame_stack, since a run of copied steps lacks the "
                 "frames before it. Build the pools without frame_stack, and wrap the environment "
                 "in gymnasium.wrappers.FrameStackObservation before you record it."
             )
-        example, settings = own.example, own.settings
-        self.stacker = Stacker(env.obs_space, example.obs, settings.stacks, settings.padding)
+        example, self.stacker = own.config.step, Stacker(env, own.config)
         self._reward = Spec.of(example.reward)
         self._extras = example.extras and Extras(example.extras)
-        self._finals = FinalObservations(env, any(x.settings.keep_final_obs for x in self._writers))
+        self._finals = FinalObservations(env, any(x.config.keep_final_obs for x in self._writers))
         self._games = AtariGames() if env.is_atari else None
         self._at = _Position(None, self._none, self._none)
         self._in_step, self._is_paused = False, False
@@ -88,7 +87,7 @@ class Recorder:
         self._end(where)
         doubtful = where & old.ended & may_reset_again & (self._env.autoreset == "next_step")
         self._at = _Position(new, old.ended & ~where, old.may_reset | doubtful)
-        shown = self.stacker.push(obs, self._env.batched(new), where, ~where, self._env.envs)
+        shown = self.stacker.push(obs, new, where, ~where)
         self._in_step = was_in_step or bool(where.all())
         return shown
 
@@ -148,7 +147,7 @@ class Recorder:
             move = Move(*fields, new, is_dummy, is_last, lacks_final_obs)
             for writer, key in self._writers.items():
                 writer.add(move, key is None or info.flags(key))
-        shown = self.stacker.push(obs, env.batched(new), starts, none, env.envs)
+        shown = self.stacker.push(obs, new, starts)
         self._in_step = True
         return shown
 

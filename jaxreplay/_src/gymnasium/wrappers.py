@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state
 from jaxreplay._src.constructors import transition_buffer
 from jaxreplay._src.gymnasium.description import STEP_OPTIONS, Description, buffer_arguments
 from jaxreplay._src.gymnasium.recorder import Recorder
@@ -125,8 +125,8 @@ def _check_options(
         )
     if others := sorted(options.keys() - {"autoreset", *STEP_OPTIONS}):
         raise TypeError(f"a memory has its own {', '.join(others)}. With memory=, leave that out.")
-    like = access.like(memory)
-    stored = env.checked(rows.settings(like)[rows.position(like, pool)])
+    whole = state.config_of(access.like(memory))
+    stored = env.checked(whole.pools[whole.position(pool)]).step
     given = env.example(**{x: options[x] for x in STEP_OPTIONS if x in options})
     for name in options.keys() - {"autoreset"}:
         specs = [Spec.of({name: getattr(x, name), "terminated": False}) for x in (given, stored)]

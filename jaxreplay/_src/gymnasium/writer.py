@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state
 from jaxreplay._src.gymnasium.description import Description
 from jaxreplay._src.memory import access
 from jaxreplay._src.memory.memory import ReplayMemory
@@ -41,11 +41,11 @@ class Writer:
 
     def __init__(self, env: Description, memory: ReplayMemory, pool: str | None) -> None:
         self._env, self._memory, self._pool = env, memory, pool
-        self._position = rows.position(access.like(memory), pool)
-        self.settings = rows.settings(access.like(memory))[self._position]
-        self.example = env.checked(self.settings)
+        whole = state.config_of(access.like(memory))
+        self._position = whole.position(pool)
+        self.config = env.checked(whole.pools[self._position])
         self._discount = jax.tree.map(
-            lambda x: np.ones(env.envs + x.shape, x.dtype), self.example.discount
+            lambda x: np.ones(env.envs + x.shape, x.dtype), self.config.step.discount
         )
         self._episodes = _Episodes(np.zeros(env.envs or 1, bool))
         # While a step is added: the pool's count of rows before it, and the episodes after it.
@@ -63,7 +63,7 @@ class Writer:
             if not wanted.any():
                 return
         truncated, final_obs, cut = move.truncated, move.final_obs, move.lacks_final_obs
-        if self.example.final_obs is None:
+        if self.config.step.final_obs is None:
             final_obs = cut = None
         elif cut is not None:  # The episode is ended apart, without a final observation.
             truncated, cut = np.logical_and(truncated, ~cut), cut & wanted

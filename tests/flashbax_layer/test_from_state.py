@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxreplay.flashbax as fbx
-from jaxreplay._src.flashbax import convert
+from jaxreplay._src import state as engine
 from tests.flashbax_layer.twins import (
     BATCH,
     FIELDS,
@@ -45,7 +45,7 @@ def filled(bundle, shape, adds):
 )
 @pytest.mark.slow
 def test_a_converted_state_carries_on_as_the_original(kind, args, shape, adds, monkeypatch):
-    monkeypatch.setattr(convert, "_CHUNK", 10)
+    monkeypatch.setattr(engine, "CHUNK_BYTES", 100)
     bundles = theirs, ours = jitted(kind, *args)
     state = filled(theirs, shape, adds)
     if "prioritised" in kind:

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 import jaxreplay.flashbax as fbx
+from jaxreplay._src import state as engine
 from jaxreplay._src.flashbax import bookmarks
 from jaxreplay._src.flashbax import vault as vault_module
 from jaxreplay.flashbax.vault import Vault
@@ -58,7 +59,8 @@ def start(library=fbx, vault_type=Vault, **options):
     ],
 )
 @pytest.mark.first_is_quick
-def test_writes_that_wrap_and_partial_reads(library, writer, reader, compression):
+def test_writes_that_wrap_and_partial_reads(library, writer, reader, compression, monkeypatch):
+    monkeypatch.setattr(engine, "CHUNK_BYTES", 50)
     metadata = {"task": "walk", "path": Path("x")}
     buffer, state, vault = start(library, writer, compression=compression, metadata=metadata)
     for first, stop in (0, 5), (5, 11), (11, 11), (11, 16), (16, 20):

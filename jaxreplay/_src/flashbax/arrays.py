@@ -9,10 +9,10 @@ import numpy as np
 from flax import struct
 from jax import Array
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state as engine
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.constructors import sequence_buffer
-from jaxreplay._src.flashbax.rings import cursors, get_tree_shape_prefix, step_of, with_cursors
+from jaxreplay._src.flashbax.rings import cursors, get_tree_shape_prefix, step_of
 from jaxreplay._src.flashbax.states import TrajectoryBufferState, extent
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
@@ -56,8 +56,8 @@ def _laid_over(state: Any, length: int, period: int) -> Buffer:
     capacity = envs * max(time, length + period - 1)
     make = functools.partial(sequence_buffer, num_envs=envs, length=length, period=period)
     empty, (oldest, held) = make(step_of(state.experience), capacity), extent(state)
-    table = _Overlay(state.experience, oldest, rows.tables(empty)[0].spec, empty.capacity // envs)
-    return with_cursors(rows.with_tables(empty, [table]), held, held)
+    table = _Overlay(state.experience, oldest, engine.tables(empty)[0].spec, empty.capacity // envs)
+    return engine.with_cursors(engine.with_tables(empty, [table]), held, held)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
@@ -70,7 +70,7 @@ def sample(state: Any, key: Array, batch_size: int, length: int, period: int) ->
 def add(state: Any, steps: PyTree) -> Any:
     """`state`, in its own type, after these `[time, env]` steps."""
     buffer = _laid_over(state, 1, 1).add(steps)
-    (table,), ring = rows.tables(buffer), cursors(buffer)
+    (table,), ring = engine.tables(buffer), cursors(buffer)
     index = (table.oldest + ring.head[0]) % ring.length
     return state.replace(
         experience=table.experience,

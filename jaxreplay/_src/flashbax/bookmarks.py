@@ -35,8 +35,8 @@ class Writer:
         self.time = get_tree_shape_prefix(shapes, 2)[1]
         self.index, self.held = int(state.current_index), int(held_steps(state))
         self.taken = _steps_taken(state)
-        step_bytes = max(Spec.of(shapes).nbytes // max(self.time, 1), 1)
-        self._probes = min(max(_MOST_BYTES // step_bytes, _LEAST_STEPS), _MOST_STEPS)
+        self.step_bytes = max(Spec.of(shapes).nbytes // max(self.time, 1), 1)
+        self._probes = min(max(_MOST_BYTES // self.step_bytes, _LEAST_STEPS), _MOST_STEPS)
 
     def read(self, positions: np.ndarray) -> PyTree:
         """The steps at these positions of the time axis, in NumPy arrays."""

@@ -7,15 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay._src import state as engine
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.functions import add
 from jaxreplay._src.flashbax.plans import Plan
 from jaxreplay._src.flashbax.records import Bundle
-from jaxreplay._src.flashbax.rings import get_tree_shape_prefix, step_of, with_cursors
+from jaxreplay._src.flashbax.rings import get_tree_shape_prefix, step_of
+from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.xla.arrays import ceil_div
 
-_CHUNK = 2**16  # steps in one add, so that no second copy of a large data set is made
 _add = jax.jit(add, donate_argnums=0)
 
 
@@ -82,10 +82,10 @@ def _converted(fields: Mapping[str, Any], plan: Plan, tree_slots: int | None) ->
         )
     state = plan.init(step_of(data))
     # As if the earlier steps had come and gone, so that these keep their positions.
-    buffer = with_cursors(state.buffer, start * plan.time // time, 0)
-    chunk = ceil_div(_CHUNK, envs)
-    for first in range(start, start + held, chunk):
-        at = np.arange(first, min(first + chunk, start + held)) % time
+    buffer = engine.with_cursors(state.buffer, start * plan.time // time, 0)
+    chunks = engine.Chunks(held, envs * Spec.of(step_of(data)).nbytes, "Converting")
+    for first in chunks:
+        at = (start + np.arange(first, min(first + chunks.size, held))) % time
         buffer = _add(buffer, _steps(data, at))
     if "tree" in fields:
         buffer = _with_priorities(buffer, plan, start, tree_slots, *fields["tree"])

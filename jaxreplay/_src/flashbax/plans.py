@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state as engine
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.constructors import item_buffer, sequence_buffer
 from jaxreplay._src.flashbax import arrays, records, states
@@ -153,8 +153,8 @@ class Plan:
         if self._is_plain(state):
             envs, time = get_tree_shape_prefix(state.experience, 2)
             return Spec.of(step_of(state.experience)), envs, time
-        rows.require_unstacked(self._checked(state).buffer)
-        (own,) = rows.settings(state.buffer)
+        engine.require_unstacked(self._checked(state).buffer)
+        (own,) = engine.config_of(state.buffer).pools
         step, envs = own.example, own.num_envs
         if self.yields == "queue":
             leaves = tuple(x._replace(shape=x.shape[1:]) for x in step.leaves)
@@ -206,7 +206,7 @@ class Plan:
                 f"Convert others with from_state(state, buffer), and wrap a jaxreplay buffer with "
                 f"state.replace(buffer=...)."
             )
-        (own,) = rows.settings(state.buffer)
+        (own,) = engine.config_of(state.buffer).pools
         window = (own.length, own.period) if own.storage == "sequences" else None
         if (state.KIND, window) != (self.state_type.KIND, self.window):
             raise ValueError(

@@ -1,13 +1,13 @@
 """Where flashbax's `[env, time]` positions lie in one of our buffers, whose rings may be longer."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state as engine
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.inputs.spec import Shape, label, named_leaves
 from jaxreplay._src.records import PyTree
@@ -28,19 +28,18 @@ def step_of(experience: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), experience)
 
 
-def cursors(buffer: Buffer) -> Any:
-    """Each ring's head, held rows and laps."""
-    return jax.tree.map(jnp.ravel, rows.ring(buffer))
+class RingCursors(NamedTuple):
+    """Of each environment's ring, or of the only ring of items."""
+
+    head: Array  # int32[env]: the position to write next
+    held: Array  # int32[env]
+    laps: Array  # uint32[env]: how often the head has wrapped
+    length: int
 
 
-def with_cursors(buffer: Buffer, written: Any, held: Any) -> Buffer:
-    """`buffer` as if each lane had taken `written` steps, and kept the last `held`."""
-    members, ring = rows.Members.of(buffer), rows.ring(buffer)
-    (state,), _ = rows.export(buffer, members)
-    laps, head = divmod(written, ring.length)
-    for name, x in ("storage-laps", laps), ("storage-head", head), ("storage-held", held):
-        state[name] = jnp.full_like(state[name], x)
-    return rows.with_tables(rows.restore(buffer, members, [state], {}), rows.tables(buffer))
+def cursors(buffer: Buffer) -> RingCursors:
+    (config,), (head, held, laps) = engine.config_of(buffer).pools, engine.cursors(buffer)
+    return RingCursors(head.ravel(), held.ravel(), laps.ravel(), config.capacity // config.num_envs)
 
 
 def flashbax_head(buffer: Buffer, time: int) -> Array:

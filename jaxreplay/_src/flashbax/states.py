@@ -17,16 +17,10 @@ import numpy as np
 from flax import serialization
 from jax import Array
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state as engine
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.flashbax.records import Experience
-from jaxreplay._src.flashbax.rings import (
-    cursors,
-    flashbax_head,
-    get_tree_shape_prefix,
-    table_rows,
-    with_cursors,
-)
+from jaxreplay._src.flashbax.rings import cursors, flashbax_head, get_tree_shape_prefix, table_rows
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.xla.compat import trace_of
 
@@ -38,7 +32,7 @@ def _derived(method: Callable[[Any], Any]) -> Any:
 
     A plain state stores the field, and gives it as it is.
     """
-    compute = jax.jit(lambda state: rows.Members.of(state.buffer).vmapped(method)(state))
+    compute = jax.jit(lambda state: engine.Members.of(state.buffer).vmapped(method)(state))
 
     def read(state: "State") -> Any:
         return compute(state) if holds_buffer(state) else vars(state)[method.__name__]
@@ -97,7 +91,7 @@ class State(Generic[Experience]):
         experience, (leaves, _) = vars(self).get("_lent", (None, ([], None)))
         if leaves and not any(_is_donated(x) for x in leaves):
             return experience
-        stored, experience = jax.tree.leaves(rows.tables(self.buffer))[0], self._experience
+        stored, experience = jax.tree.leaves(engine.tables(self.buffer))[0], self._experience
         trace = trace_of(jax.tree.leaves(experience)[0])
         if isinstance(stored, np.ndarray) and not trace:
             experience = jax.device_get(experience)
@@ -158,7 +152,7 @@ class State(Generic[Experience]):
 
     @_derived
     def _experience(self) -> PyTree:
-        (table,), time = rows.tables(self.buffer), self.max_length_time_axis
+        (table,), time = engine.tables(self.buffer), self.max_length_time_axis
         if cursors(self.buffer).length != time:
             return table.read(table_rows(self.buffer, time))
         return jax.tree.map(lambda x: x.reshape(-1, time, *x.shape[1:]), table.whole())
@@ -256,7 +250,7 @@ class TrajectoryQueueState(State[Experience]):
 
     @_derived
     def _experience(self) -> PyTree:
-        return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), rows.tables(self.buffer)[0].whole())
+        return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), engine.tables(self.buffer)[0].whole())
 
     @_derived
     def write_index(self) -> Array:
@@ -290,7 +284,7 @@ def _with_fields(state: Any, given: dict[str, Any]) -> Any:
     if not is_alike:
         names = *PLAIN_FIELDS, *state._extra_fields
         return type(state)(**{x: given[x] if x in given else getattr(state, x) for x in names})
-    members, time = rows.Members.of(state.buffer), state.max_length_time_axis
+    members, time = engine.Members.of(state.buffer), state.max_length_time_axis
     for name in given.keys() - {"experience"}:
         given[name] = jnp.broadcast_to(given[name], members.vmapped_axes)
     overwrite = members.vmapped(functools.partial(_overwritten, time))
@@ -310,8 +304,8 @@ def _overwritten(time: int, buffer: Buffer, given: dict[str, Any]) -> Buffer:
             experience = old._experience  # In a longer ring, the rows move with the cursors.
         index, is_full = (given.get(x, getattr(old, x)) for x in ("current_index", "is_full"))
         written = index + time * jnp.asarray(is_full, bool).astype(jnp.int32)
-        buffer = with_cursors(buffer, written, jnp.minimum(written, time))
+        buffer = engine.with_cursors(buffer, written, jnp.minimum(written, time))
     if experience is None:
         return buffer
-    (table,) = rows.tables(buffer)
-    return rows.with_tables(buffer, [table.write(table_rows(buffer, time), experience)])
+    (table,) = engine.tables(buffer)
+    return engine.with_tables(buffer, [table.write(table_rows(buffer, time), experience)])

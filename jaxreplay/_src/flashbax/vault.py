@@ -21,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore as ts
 
+from jaxreplay._src import state as engine
 from jaxreplay._src.flashbax.bookmarks import Bookmark, Writer
 from jaxreplay._src.flashbax.rings import get_tree_shape_prefix
 from jaxreplay._src.flashbax.states import TrajectoryBufferState
@@ -128,9 +129,13 @@ class Vault:
         if dest_start is not None:
             start = arguments.integer(dest_start, "dest_start", 0, self.vault_index)
         if count:
-            steps = _by_name(writer.read((first + np.arange(count)) % time)).items()
-            for write in [self._arrays[k][:, start : start + count].write(x) for k, x in steps]:
-                write.result()
+            chunks = engine.Chunks(count, writer.step_bytes, "Writing")
+            for done in chunks:
+                nth = np.arange(done, min(done + chunks.size, count))
+                at = np.s_[:, start + done : start + done + len(nth)]
+                steps = _by_name(writer.read((first + nth) % time))
+                for write in [self._arrays[name][at].write(x) for name, x in steps.items()]:
+                    write.result()
             self._commit(max(self.vault_index, start + count), writer.bookmark())
         return count
 

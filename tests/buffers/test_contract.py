@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import export, lax
+from jax.sharding import AxisType
 
 import jaxreplay as jr
 from tests.support.checks import assert_close, assert_frequencies
@@ -17,12 +18,15 @@ from tests.support.kinds import (
     ENVS,
     KINDS,
     MAIN_SAMPLERS,
+    SAMPLERS,
+    Sequences,
     Transitions,
     every,
     filled,
     spread,
     these,
 )
+from tests.support.meshes import make_mesh, sharded
 from tests.support.operations import study
 
 
@@ -54,12 +58,18 @@ def test_frequencies_under_other_evictions_and_alignments(kind, sampler):
     check_frequencies(filled(kind, kind.make(sampler)))
 
 
+def shuffled_square(x):
+    """A batch of four rows in another order and shape."""
+    return x[np.array([[2, 0], [3, 1]])]
+
+
 def train_step(kind, buffer, inputs, beta=0.5):
     steps, key = inputs
     buffer = kind.add(buffer, steps)
     batch = jr.sample(buffer, key, 4, beta=beta, normalize="buffer")
-    errors = (kind.ids(batch.data) % 7).astype(jnp.bfloat16) - 3
-    update = functools.partial(jr.update_priorities, index=batch.index, priorities=errors)
+    index, ids = jax.tree.map(shuffled_square, (batch.index, kind.ids(batch.data)))
+    errors = (ids % 7).astype(jnp.bfloat16) - 3
+    update = functools.partial(jr.update_priorities, index=index, priorities=errors)
     return lax.cond(buffer.size > 2, update, lambda same: same, buffer), batch
 
 
@@ -119,7 +129,7 @@ def test_lowers_for_gpu_and_tpu_and_keeps_its_types(kind, sampler):
 
 def study_step(kind, buffer, inputs):
     steps, key = inputs
-    buffer, seen = study(kind, kind.add(buffer, steps), key)
+    buffer, seen = study(kind, kind.add(buffer, steps), key, move=shuffled_square)
     pool = buffer if len(kind.pools) == 1 else buffer.pools[kind.pools[0]]
     return buffer, (seen, buffer.stats(), pool.contents())
 
@@ -243,3 +253,65 @@ def test_masked_and_empty_adds_change_nothing(kind, sampler):
     new = new.add(kind.inputs(rng, (3, ENVS)), priority=nan, mask=never)
     chex.assert_trees_all_equal(new.top(11), buffer.top(11))
     assert new.rejected_priorities == 0
+
+
+def follow_and_rewrite(kind, buffer, index):
+    """Reads along the examples with further axes of offsets, and writes to all that it finds."""
+    seen = {"get": buffer.get(index), "age": buffer.age(index)}
+    offsets = np.broadcast_to(np.arange(3), (*index.slot.shape, 3))
+    if isinstance(kind, Transitions):
+        seen |= {"around": buffer.around(index, 2), "ahead": buffer.ahead(index, offsets)}
+        index = seen["ahead"].index
+    elif isinstance(kind, Sequences):
+        index = buffer.shift(index, offsets * kind.period)
+    seen["later"] = later = buffer.get(index)
+    if isinstance(kind, Transitions):
+        values = {"action": later.data.action % 3}
+    else:
+        values = {"x": (later.data["x"] > 0).astype(np.float32)}
+    buffer = buffer.update_data(index, values, combine="sum")
+    buffer = buffer.update_priorities(index, kind.ids(later.data) % 5)
+    seen |= {"priorities": buffer.priorities(index), "rewritten": buffer.get(index)}
+    # A shard's probabilities are its own.
+    return jax.tree.map(
+        lambda x: x.replace(probability=None) if isinstance(x, jr.Batch) else x,
+        seen,
+        is_leaf=lambda x: isinstance(x, jr.Batch),
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "sampler", "axes", "shape"),
+    [
+        ("transitions", "custom", AxisType.Explicit, (6, 4)),
+        ("sequences", "proportional", AxisType.Auto, (2, 3, 3)),
+        ("sequences", "rank", AxisType.Explicit, (7,)),
+        ("transitions", "proportional", AxisType.Auto, (4, 6)),
+        ("sequences", "custom_blend", AxisType.Explicit, None),
+        ("transitions", "rank", AxisType.Auto, None),
+        ("team", "stored", AxisType.Auto, ()),
+    ],
+    ids=str,
+)
+@pytest.mark.portable
+@pytest.mark.first_is_quick
+def test_an_index_in_any_order_and_shape_gives_on_shards_what_one_buffer_gives(
+    kind, sampler, axes, shape
+):
+    """Both have the same environments, and so the same slots. A shape of None is as drawn."""
+    kind, sampler, rng = ALL[kind], SAMPLERS[sampler], np.random.default_rng(0)
+    constructor, example, capacity, options = kind.recipe()
+    one = constructor(example, 4 * capacity, sampler=sampler, **options | {"num_envs": 4 * ENVS})
+    four = sharded(kind, sampler, make_mesh((4,), kind=axes))
+    one, four = (filled(kind, x, envs=4 * ENVS) for x in (one, four))
+    rows = None if shape is None else rng.integers(32, size=shape)
+
+    @jax.jit
+    def on_shards(buffer):
+        index = buffer.sample(jax.random.key(0), 32).index
+        index = index if rows is None else index[rows]
+        return index, follow_and_rewrite(kind, buffer, index)
+
+    index, seen = jax.device_get(on_shards(four))
+    assert seen["get"].valid.all() and seen["later"].valid.any()
+    assert_close(seen, jax.jit(functools.partial(follow_and_rewrite, kind))(one, index))

@@ -5,6 +5,7 @@ of a write. So a mutable front end needs only an adapter whose writes return the
 """
 
 import functools
+import itertools
 
 import jax
 import numpy as np
@@ -88,7 +89,8 @@ class Run:
             for pool in kind.pools
         }
         self.pool_shares = (0.75, 0.25)
-        self.drawn = [[] for _ in range(kind.shards)]  # (index, id) of rows old and new
+        self.drawn = []  # (index, id) of rows old and new
+        self.turns = itertools.cycle(range(kind.shards))  # in which shards take masked items
         self.check()
 
     # Operations
@@ -107,6 +109,8 @@ class Run:
             rows = [
                 (*divmod(envs[at[1]], ENVS), row(steps, at), float(priority[at])) for at in kept
             ]
+            if isinstance(self.kind.storage, Items):
+                rows = [(next(self.turns), *rest) for _, *rest in rows]
             model.add(rows, mask.size)
             if getattr(self.kind.storage, "evict", "oldest") != "oldest":
                 model.keep_only(self.survivors(model))
@@ -268,9 +272,6 @@ class Run:
         slots = self.rng.permutation(ROWS).astype(np.int32) - 3
         index = self.buffer.index_of(slots, **({} if pool is None else {"pool": pool}))
         wanted = [holder.get(slot, 0) for slot in slots]
-        wanted = [
-            id and id * (examples[id].shard == self.shard_of(i)) for i, id in enumerate(wanted)
-        ]
         assert self.check_rows(jax.device_get(self.buffer.get(jax.device_get(index)))) == wanted
         assert index.slot.tolist() == np.where(wanted, slots, -1).tolist()
 
@@ -423,19 +424,17 @@ class Run:
         """An index, and its ids. That share of its rows are held now or were drawn lately, so some
         are stale or repeated. The others are invalid.
         """
-        rows, ids = [], self.kind.ids(self.held.data).tolist()
+        ids = self.kind.ids(self.held.data).tolist()
         held = [(row(self.held.index, i), ids[i]) for i in np.flatnonzero(self.held.valid)]
-        examples = self.examples
-        for shard, drawn in enumerate(self.drawn):  # each shard's rows go in its own part
-            known = drawn[-5 * BATCH // self.kind.shards :]
-            known += [(index, id) for index, id in held if examples[id].shard == shard]
-            invalid = drawn[0][0].replace(slot=np.int32(-1)), 0
-            for _ in range(ROWS // self.kind.shards):
-                rows.append(self.choose(known) if self.rng.random() < share else invalid)
+        known, invalid = (
+            self.drawn[-5 * BATCH :] + held,
+            (self.drawn[0][0].replace(slot=np.int32(-1)), 0),
+        )
+        rows = [self.choose(known) if self.rng.random() < share else invalid for _ in range(ROWS)]
         indices, ids = zip(*rows, strict=True)
         return stack(indices), ids
 
-    def shard_of(self, position, rows=ROWS):
+    def shard_of(self, position, rows):
         return position * self.kind.shards // rows
 
     def everything(self):
@@ -468,8 +467,8 @@ class Run:
         assert sorted(filter(None, ids)) == sorted(examples)
         priorities = [priority.get(id, 0.0) for id in ids]
         assert_close(self.buffer.priorities(held.index), np.array(priorities))
+        assert held.valid.tolist() == [i < len(examples) for i in range(ROWS)]
         if self.kind.shards == 1:
-            assert held.valid.tolist() == [i < len(examples) for i in range(ROWS)]
             assert priorities == sorted(priorities, reverse=True)
         self.probability = dict(zip(ids, held.probability.tolist(), strict=True))
 
@@ -506,7 +505,8 @@ class Run:
         batch = jax.device_get(batch)
         ids = self.check_rows(batch, **returns)
         for i, id in enumerate(ids):
-            self.drawn[self.shard_of(i, BATCH)].append((row(batch.index, i), id))
+            self.drawn.append((row(batch.index, i), id))
+            assert not id or self.examples[id].shard == self.shard_of(i, BATCH)
         ids = [id for id in ids if id]
         if distinct := getattr(self.sampler, "replace", True) is False:
             assert len(set(ids)) == len(ids)
@@ -546,7 +546,7 @@ class Run:
             assert_close(row(rows, batch.valid), stack(wanted))
         for i in np.flatnonzero(batch.valid):
             pool = self.kind.pools[0 if batch.index.pool is None else batch.index.pool[i]]
-            assert self.models[pool].examples[ids[i]].shard == self.shard_of(i, len(ids))
+            assert ids[i] in self.models[pool].examples
         return ids
 
     def check_index(self, index, ids):

@@ -17,13 +17,17 @@ def terminal_fn(achieved, desired):
     return achieved == desired
 
 
-def study(kind, buffer, key, batch_size=4):
-    """Draws a batch, reads all that `kind` can tell of it, and writes some of it back."""
+def study(kind, buffer, key, batch_size=4, move=None):
+    """Draws a batch, reads all that `kind` can tell of it, and writes some of it back.
+
+    `move` first rearranges the rows of each of the batch's arrays.
+    """
     storage, pool = kind.storage, {} if len(kind.pools) == 1 else {"pool": kind.pools[0]}
     returns = {}
     if isinstance(storage, Transitions):
         returns = {"n_step": jax.random.randint(key, (), 1, storage.n_step + 1)}
     batch = buffer.sample(key, batch_size, **returns)
+    batch = batch if move is None else jax.tree.map(move, batch)
     index, odd = batch.index, kind.ids(batch.data) % 2 == 1
     seen = {"batch": batch, "age": buffer.age(index), "index": buffer.index_of(index.slot, **pool)}
 
@@ -31,7 +35,7 @@ def study(kind, buffer, key, batch_size=4):
         seen["left"] = buffer.steps_left(index)
         seen["ahead"] = buffer.ahead(index, seen["left"] // 2)
         seen["around"] = buffer.around(index, 2, before=1)
-        if storage.goals:
+        if storage.goals and move is None:
             seen["hindsight"] = jr.hindsight(buffer, batch, key, reward_fn, terminal_fn=terminal_fn)
         values = {"action": batch.data.action // 2}
     else:

@@ -182,6 +182,9 @@ class Buffer:
     ) -> Batch:
         """Draw a batch. Prioritized batches are stratified, and any slice of one is unbiased.
 
+        In a sharded buffer, a contiguous slice comes from one shard. To split such a batch into k
+        unbiased parts, take the strides `x[i::k]`, where k divides each shard's rows.
+
         Args:
             key: A PRNG key, of either style.
             batch_size: A Python int, up to 2**20.
@@ -251,8 +254,7 @@ class Buffer:
     def index_of(self, slots: Any, *, pool: str | None = None) -> Index:
         """The index of whatever `slots` hold now; invalid where nothing can be drawn.
 
-        A mixture requires `pool`. In a sharded buffer, each slot must stand in its shard's part of
-        the last axis.
+        A mixture requires `pool`.
         """
         self._require("index_of")
         position, slots = self._router.config.position(pool), cast(slots, _INT, "slots")
@@ -605,8 +607,6 @@ class Buffer:
             priority = arguments.per_row(priority, "priority", shape, np.float32, on_host)
         if mask is not None:
             mask = arguments.per_row(mask, "mask", shape, bool, on_host)
-        if envs is None:
-            self._router.check_split(shape, "what you add")
         axis = len(shape) - 1 if envs is None else None
         return Change(Core.add, (items, priority, mask, envs), None, axis, position), shape
 
@@ -656,7 +656,6 @@ class Buffer:
         if (index.pool is not None) != bool(self._router.names):
             came = "a single buffer" if self._router.names else "a mixture"
             raise ValueError(f"index comes from {came}. Give it to the buffer that drew it.")
-        self._router.check_split(np.shape(index.slot), "index")
         return jax.tree.map(owned, index)
 
 

@@ -31,7 +31,6 @@ from jaxreplay._src.xla.arrays import (
     zero_unless,
 )
 
-ASTRAY = -(2**31)  # in place of a slot that belongs to another shard
 _MAPPED_BYTES, _MAPPED_ROWS = 2**24, 2**12  # the most in one chunk of `map_data`
 
 
@@ -126,8 +125,8 @@ class Core(struct.PyTreeNode):
             return self
         if mask is not None:
             index = index.replace(slot=jnp.where(mask, index.slot, -1))
-        slots, lost = self._open_slots(index).ravel(), count(index.slot == ASTRAY)
-        selector = self.selector.update(slots, priorities.ravel(), lost)
+        slots = self._open_slots(index).ravel()
+        selector = self.selector.update(slots, priorities.ravel())
         layout = self.layout.reprioritized(slots, selector.priorities)
         return self.replace(layout=layout, selector=selector)
 

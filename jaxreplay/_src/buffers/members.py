@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
+import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from jaxreplay._src.buffers.base import Buffer
+from jaxreplay._src.buffers.routing import Change
 from jaxreplay._src.buffers.sharded import Shards
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.records import PyTree
@@ -59,10 +61,21 @@ class Members:
 
         return self.vmapped(run)(own)
 
-    def spread(self, tree: PyTree) -> PyTree:
-        """Arrays that start with the vmapped axes, with each member's part on its devices."""
-        is_spread = self.axes and self.shards is None and self.sharding is not None
-        return jax.device_put(tree, self.sharding) if is_spread else tree
+    def spread(self, change: Change) -> Change:
+        """`change`, with each member's part of its arrays on that member's devices alone."""
+        if self.shards is None:
+            is_spread = self.axes and self.sharding is not None
+            return jax.device_put(change, self.sharding) if is_spread else change
+        if self.shards.mesh is None or change.axis is None:
+            return change
+        axis = len(self.vmapped_axes) + change.axis
+        split = NamedSharding(self.shards.mesh, self.shards.split(axis))
+
+        def placed(x: Any) -> Any:
+            is_split = isinstance(x, np.ndarray) and x.ndim > axis
+            return jax.make_array_from_callback(x.shape, split, x.__getitem__) if is_split else x
+
+        return jax.tree.map(placed, change)
 
     def placements(self, tree: PyTree) -> PyTree:
         """Where to put arrays that will replace those of `tree`."""

@@ -12,17 +12,17 @@ from flax import struct
 from jax import Array
 
 from jaxreplay._src.buffers import reads
+from jaxreplay._src.buffers.copies import count_copy
 from jaxreplay._src.buffers.core import Core
+from jaxreplay._src.buffers.shuffling import shuffled
 from jaxreplay._src.buffers.weights import Normalize, reference_bias, weigh
 from jaxreplay._src.config import BufferConfig
-from jaxreplay._src.inputs.arguments import warn
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.storage.layout import ReadOptions
-from jaxreplay._src.xla.arrays import ceil_div, only, put, select, take
-from jaxreplay._src.xla.compat import trace_of, without_explicit_axes
+from jaxreplay._src.xla.arrays import select
+from jaxreplay._src.xla.compat import trace_of, vary, varying_axes, without_explicit_axes
 
 Op = Callable[..., Any]  # a hashable function of a core and pytrees of arrays
-_LARGE, _PATIENCE = 2**24, 8  # So many eager copies of so many bytes draw a warning.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Change(struct.PyTreeNode):
     op: Op = struct.field(pytree_node=False)
     args: tuple[PyTree, ...] = ()
     index: Index | None = None
-    axis: int | None = struct.field(pytree_node=False, default=None)  # which shards split
+    axis: int | None = struct.field(pytree_node=False, default=None)  # that shards split
     pool: int | None = struct.field(pytree_node=False, default=None)  # None: every pool
     # If `args[0]` is data for the table, how many batch axes it has.
     data_axes: int | None = struct.field(pytree_node=False, default=None)
@@ -54,9 +54,9 @@ class Change(struct.PyTreeNode):
 class Router(struct.PyTreeNode):
     """Holds a buffer's cores. The defaults serve a single one; pools and shards override them.
 
-    An operation's first argument after the core is `index`, if one is given. Each row of the index
-    and of the other arguments then goes to its own core. Otherwise, `axis` is the batch axis that
-    shards split, in the arguments that have it and in the result.
+    An operation's first argument after the core is `index`, if one is given. Each core sees the
+    rows of other cores' examples as invalid. `axis` is the batch axis that shards split, in the
+    arguments that have it and in the result. If it is None, every shard gets all rows.
     """
 
     cores: tuple[Core, ...]
@@ -66,7 +66,7 @@ class Router(struct.PyTreeNode):
     def apply(self, change: Change, drawn: Index | None = None) -> Self:
         """Make a change. For new priorities, `drawn` is the very index that the user passed."""
         if change.index is not None:
-            change = change.replace(axis=_last_axis(change.index))
+            change = change.replace(axis=self.split_axis(change.index))
         if drawn is not None:  # New priorities leave the table alone.
             new = self._write(change, functools.partial(reads.before_update, index=drawn))
             for old, updated in zip(self.cores, new.cores, strict=True):
@@ -74,8 +74,8 @@ class Router(struct.PyTreeNode):
             return new
         new = self._write(change, reads.before_write)
         if change.index is not None and trace_of(new.cores[0].added):
-            # This notes the rows as read, so that a later write waits until they have been found.
-            new.read_at(Core.rows, change.index)
+            # Finding the index's rows reads the layout, so a later write must wait for that.
+            Router.read_at(new, Core.rows, change.index)
         return new
 
     def read(self, op: Op, *args: PyTree, pool: int | None = None) -> Any:
@@ -90,10 +90,12 @@ class Router(struct.PyTreeNode):
         return self._read(op, None, args, axis, pool)
 
     def read_at(self, op: Op, index: Index, *rows: PyTree) -> Any:
-        result = self._read(op, index, rows, _last_axis(index), None)
+        """`op(core, index, *rows)`, where `rows` are scalars or start with the index's axes."""
+        axis = self.split_axis(index)
+        result = self._read(op, index, rows, axis, None)
         slots = self.shards * sum(core.layout.num_slots for core in self.cores)
         is_survey = np.size(index.slot) >= slots
-        return result if is_survey else self._noted(result, _last_axis(index))
+        return result if is_survey else self._noted(result, axis or 0)
 
     def sample(
         self, key: Array, n: int, options: ReadOptions, beta: Array, normalize: Normalize
@@ -120,7 +122,7 @@ class Router(struct.PyTreeNode):
                 changes = compiled(self.replace(cores=()), op, i, core, index, args, axis)
                 if changes:
                     cores[i] = core.replace(**changes)
-                    _count_copy(core, cores[i], changes)
+                    count_copy(core, cores[i], changes)
         return self.replace(cores=tuple(cores))
 
     def _changes(
@@ -135,18 +137,22 @@ class Router(struct.PyTreeNode):
                 x.name for x in dataclasses.fields(core) if x.metadata.get("pytree_node", True)
             ]
             changed = [x for x in names if getattr(new, x) is not getattr(core, x)]
-            # A buffer with a new table shares nothing, so donating it spares the old one.
+            # With the table, copy every field, so that donating the result cannot delete any of
+            # the old buffer's arrays.
             return {x: getattr(new, x) for x in (names if "table" in changed else changed)}
 
         return self.run(change, core, index, *args, axis=axis, joined=False)
 
     @functools.partial(jax.jit, static_argnums=(1, 4, 5))
-    def _read(self, op: Op, index: Index | None, args: Any, axis: int, pool: int | None) -> Any:
+    def _read(
+        self, op: Op, index: Index | None, args: Any, axis: int | None, pool: int | None
+    ) -> Any:
         def read(i: int, core: Core, index: Index | None, *args: PyTree) -> Any:
             return self.to_whole(i, core, op(core, *self._own(i, core, index), *args))
 
+        joined = axis is not None
         result, *others = (
-            self.run(functools.partial(read, i), core, index, *args, axis=axis, joined=True)
+            self.run(functools.partial(read, i), core, index, *args, axis=axis, joined=joined)
             for i, core in enumerate(self.cores)
             if pool in (None, i)
         )
@@ -184,8 +190,9 @@ class Router(struct.PyTreeNode):
     def config(self) -> BufferConfig:
         return BufferConfig(tuple(core.config for core in self.cores), self.names)
 
-    def check_split(self, shape: tuple[int, ...], name: str) -> None:
-        """Refuse batch axes that do not divide among the shards."""
+    def split_axis(self, index: Index) -> int | None:
+        """An axis along which each shard's part of `index` has only its own examples, if known."""
+        return 0
 
     @property
     def stacked_axes(self) -> tuple[int, ...]:
@@ -194,11 +201,11 @@ class Router(struct.PyTreeNode):
 
     def run(self, function: Op, core: Core, *args: PyTree, axis: int | None, joined: bool) -> Any:
         """`function(core, *args)`. Shards' results are `joined` along `axis`, or else stacked."""
-        return without_explicit_axes(function, core, *args)
+        return _on_one_device(function, core, *args)
 
     def run_all(self, function: Op, *args: PyTree) -> Any:
         """`function(self, *args)`, for work that spans the cores."""
-        return without_explicit_axes(function, self, *args)
+        return _on_one_device(function, self, *args)
 
     def to_core(self, i: int, core: Core, index: Index) -> Index:
         """The buffer's `index` as the core's own, with other cores' rows invalid."""
@@ -223,45 +230,17 @@ class Router(struct.PyTreeNode):
         return shuffled(self.survey(Core.everything), key, batch_size)
 
 
-def shuffled(everything: Index, key: Array, batch_size: int) -> Index:
-    """The valid rows of `everything` in random order, then invalid ones, cut into minibatches."""
-    order = jax.random.permutation(key, everything.slot.size)
-    valid = take(everything.slot, order) >= 0
-    places = only(valid, jnp.cumsum(valid.astype(jnp.int32), dtype=jnp.int32) - 1)
-    rows = ceil_div(order.size, batch_size) * batch_size
-    invalid = jax.tree.map(lambda x: jnp.zeros(rows, x.dtype), everything)
-    return jax.tree.map(
-        lambda out, x: put(out, places, take(x, order)).reshape(-1, batch_size),
-        invalid.replace(slot=invalid.slot - 1),
-        everything,
-    )
+def _on_one_device(function: Op, state: PyTree, *args: PyTree) -> Any:
+    """Inside a user's `shard_map`, the state varies along every mesh axis that an argument does.
 
-
-def _count_copy(old: Core, new: Core, changed: Any) -> None:
-    """Warn of a Python loop whose every call copies a large buffer.
-
-    The count passes from a core to its successor as an attribute, outside the pytree.
+    Otherwise the branches and loops of an operation could return differing types.
     """
-    leaves = jax.tree.leaves(changed)
-    if any(isinstance(x, jax.core.Tracer) for x in leaves):
-        return
-    size = sum(x.nbytes for x in leaves)
-    copies = vars(new)["_copies"] = vars(old).get("_copies", 0) + (size >= _LARGE)
-    if size >= _LARGE and copies == _PATIENCE:
-        warn(
-            f"each of these calls copies {size / 1e6:,.0f} MB, to leave the old buffer intact. In "
-            f"a Python loop, use jaxreplay.ReplayMemory, or donate the buffer: "
-            f"jax.jit(jaxreplay.add, donate_argnums=0)."
-        )
+    return without_explicit_axes(function, vary(state, varying_axes((state, args))), *args)
 
 
 def _array_types(core: Core) -> list[Any]:
     # A table on the host lists its writes, so its structure changes.
     return [(x.shape, x.dtype) for x in jax.tree.leaves(core.replace(table=None))]
-
-
-def _last_axis(index: Index) -> int:
-    return np.ndim(index.slot) - 1
 
 
 def _compiled_changes() -> Callable[..., dict[str, Any]]:

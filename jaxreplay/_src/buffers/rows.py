@@ -12,6 +12,7 @@ from jax import Array
 from jaxreplay._src.buffers import moving
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import Core
+from jaxreplay._src.buffers.dealing import turns_taken as turns_taken
 from jaxreplay._src.buffers.members import Members as Members
 from jaxreplay._src.buffers.members import placement as placement
 from jaxreplay._src.buffers.pools import Pools

@@ -1,7 +1,10 @@
 """One logical buffer over an axis of a device mesh."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+import functools
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,25 +15,34 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.core import ASTRAY, Core
-from jaxreplay._src.buffers.routing import Op, Router, shuffled
+from jaxreplay._src.buffers.core import Core
+from jaxreplay._src.buffers.dealing import add_in_turn
+from jaxreplay._src.buffers.routing import Change, Op, Router
+from jaxreplay._src.buffers.shuffling import shuffled
 from jaxreplay._src.buffers.weights import Normalize, reference_bias, weigh
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.storage.layout import ReadOptions
 from jaxreplay._src.xla import compat
-from jaxreplay._src.xla.arrays import ceil_div
-from jaxreplay._src.xla.assertions import expect
+from jaxreplay._src.xla.arrays import ceil_div, iota, take
+
+AxisName = str | tuple[str, ...]
+
+# The `slot` arrays whose rows are known to stand in their own shards' parts, by `Shards._key`.
+# Arrays and tracers are immutable, so moving a row makes a new one, which is not listed.
+_as_drawn: weakref.WeakValueDictionary[Any, Array] = weakref.WeakValueDictionary()
 
 
 class Shards(Router):
     """One core on each device, as one `Core` whose leaves have a leading axis of shards.
 
-    Only scalars pass between the devices. Outside, slots are numbered through all shards.
+    Outside, slots are numbered through all shards. If an index is as it was drawn, each shard works
+    on its own part of it, and only scalars pass between the devices. Any other index goes to every
+    shard whole, and each row of the result is taken from the shard that holds its example.
     """
 
     mesh: Mesh = struct.field(pytree_node=False)
-    axis_name: str = struct.field(pytree_node=False)
+    axis_name: AxisName = struct.field(pytree_node=False)
 
     REFUSALS: ClassVar[Mapping[str, str]] = {
         "top": "a sharded buffer has no top: priorities are ordered only within a shard.",
@@ -40,71 +52,114 @@ class Shards(Router):
 
     @property
     def shards(self) -> int:
-        return self.mesh.shape[self.axis_name]
+        return math.prod(self.mesh.shape[name] for name in _names(self.axis_name))
 
     @property
     def stacked_axes(self) -> tuple[int, ...]:
         return super().stacked_axes[:-1]
 
-    def check_split(self, shape: tuple[int, ...], name: str) -> None:
-        if not shape or shape[-1] % self.shards:
-            raise ValueError(
-                f"{name} has batch axes {shape}, but the last must divide among {self.shards} "
-                f"shards."
-            )
+    def share(self, i: int) -> float:
+        return 1 / self.shards
+
+    # Running a function on every shard
 
     def split(self, axis: int | None) -> P:
-        return P() if axis is None else P(*[None] * axis, self.axis_name)
+        return _spec(axis, self.axis_name)
+
+    def mapped(self, function: Op, args: Any, in_axes: Any, out_axis: int | None) -> Any:
+        """`function(*args)` for each shard, with each leaf split along its axis, or whole for None.
+
+        The results are concatenated along `out_axis`. If that is None, all must be the same.
+        """
+        if explicit := _explicit_axes(self.mesh):
+            names = self.axis_name if explicit.issuperset(_names(self.axis_name)) else ()
+            args = jax.tree.map(
+                lambda x, axis: compat.reshard(x, NamedSharding(self.mesh, _spec(axis, names))),
+                args,
+                in_axes,
+            )
+        specs = jax.tree.map(lambda _, axis: self.split(axis), args, in_axes)
+        return compat.shard_map(function, self.mesh, specs, self.split(out_axis))(*args)
 
     def run(self, function: Op, core: PyTree, *args: PyTree, axis: int | None, joined: bool) -> Any:
-        def spec(x: Array) -> P:
-            return self.split(axis if axis is not None and np.ndim(x) > axis else None)
-
         def on_shard(stack: PyTree, *args: PyTree) -> Any:
             result = function(jax.tree.map(lambda x: lax.squeeze(x, (0,)), stack), *args)
             return result if joined else jax.tree.map(lambda x: x[None], result)
 
-        values = core, *args
-        specs = jax.tree.map(lambda _: self.split(0), core), *jax.tree.map(spec, args)
-        if AxisType.Explicit in self.mesh.axis_types:
-            values = jax.tree.map(
-                lambda x, to: compat.reshard(x, NamedSharding(self.mesh, to)), values, specs
-            )
-        return compat.shard_map(on_shard, self.mesh, specs, self.split(axis or 0 if joined else 0))(
-            *values
-        )
+        in_axes = _along(0, core), *_along(axis, args)
+        return self.mapped(on_shard, (core, *args), in_axes, axis or 0 if joined else 0)
 
     def run_all(self, function: Op, *args: PyTree) -> Any:
         return function(self, *args)
 
-    def _first_slot(self, core: Core) -> Array:
-        return lax.axis_index(self.axis_name) * core.layout.num_slots
+    # Taking an index to the shards that hold its examples
+
+    @property
+    def _slots_each(self) -> int:
+        return self.cores[0].layout.num_slots
 
     def to_core(self, i: int, core: Core, index: Index) -> Index:
-        slot = index.slot - self._first_slot(core)
-        astray = (index.slot >= 0) & ((slot < 0) | (slot >= core.layout.num_slots))
-        expect(~astray, "a row of a sharded batch was moved to another shard's part of it")
-        return index.replace(slot=jnp.where(astray, ASTRAY, slot))
+        slot = index.slot - lax.axis_index(self.axis_name) * core.layout.num_slots
+        return index.replace(slot=jnp.where((slot >= 0) & (slot < core.layout.num_slots), slot, -1))
 
     def from_core(self, i: int, core: Core, index: Index) -> Index:
-        return index.replace(
-            slot=jnp.where(index.slot < 0, -1, index.slot + self._first_slot(core))
-        )
+        slot = index.slot + lax.axis_index(self.axis_name) * core.layout.num_slots
+        return index.replace(slot=jnp.where(index.slot < 0, -1, slot))
 
-    def share(self, i: int) -> float:
-        return 1 / self.shards
+    def _key(self, index: Index, axis: int) -> Any:
+        return id(index.slot), axis, self.shards, self._slots_each
 
-    def _own_key(self, key: Array) -> Array:
-        return jax.random.fold_in(key, lax.axis_index(self.axis_name))
+    def split_axis(self, index: Index) -> int | None:
+        for axis, length in enumerate(np.shape(index.slot)):
+            if length == 0 or self._key(index, axis) in _as_drawn:
+                return axis
+        return None
+
+    def _remembered(self, result: Any, axis: int) -> Any:
+        """Note that any index in `result` has each shard's examples in its part of `axis`."""
+        if isinstance(index := result.index if isinstance(result, Batch) else result, Index):
+            _as_drawn[self._key(index, axis)] = index.slot
+        return result
+
+    def read_at(self, op: Op, index: Index, *rows: PyTree) -> Any:
+        result = super().read_at(op, index, *rows)
+        if (axis := self.split_axis(index)) is not None:
+            return self._remembered(result, axis)
+        shards, axis = self.replace(cores=()), self._result_axis(index)
+        return _from_owners(shards, result, index.slot, self._slots_each, axis)
+
+    def _result_axis(self, index: Index) -> int | None:
+        """The axis along which the index's type says that it is split, or else the last."""
+        shape, spec = np.shape(index.slot), jax.typeof(index.slot).sharding.spec
+        axes = [*(i for i, names in enumerate(spec) if names), len(shape) - 1]
+        return axes[0] if shape and shape[axes[0]] % self.shards == 0 else None
+
+    # Adding and drawing
+
+    def apply(self, change: Change, drawn: Index | None = None) -> Self:
+        config = self.cores[0].config
+        if change.op is Core.add and config.storage == "items":
+            items, _, mask, *_ = change.args
+            shape = config.example.batch_axes(items)
+            if not shape or shape[-1] % self.shards or np.ndim(mask):
+                change = change.replace(op=add_in_turn, axis=None)
+        return super().apply(change, drawn)
+
+    def sample(self, key: Array, n: int, *options: Any) -> Batch:  # type: ignore[override]
+        if n % self.shards:
+            raise ValueError(
+                f"batch_size={n} must divide among {self.shards} shards, each of which draws an "
+                f"equal part. Use {ceil_div(n, self.shards) * self.shards}."
+            )
+        return self._remembered(super().sample(key, n, *options), 0)
 
     def draw(
         self, key: Array, n: int, options: ReadOptions, beta: Array, normalize: Normalize
     ) -> Batch:
-        self.check_split((n,), "the batch")
         n //= self.shards
 
         def draw(core: Core, key: Array, options: ReadOptions, beta: Array) -> Batch:
-            drawn = core.draw(self._own_key(key), n)
+            drawn = core.draw(jax.random.fold_in(key, lax.axis_index(self.axis_name)), n)
             reference = reference_bias(drawn, normalize, lambda: core.least_bias(n))
             if normalize is not None:
                 reference = lax.pmin(reference, self.axis_name)
@@ -114,13 +169,9 @@ class Shards(Router):
         return self.run(draw, self.cores[0], key, options, beta, axis=None, joined=True)
 
     def shuffle(self, key: Array, batch_size: int) -> Index:
-        self.check_split((batch_size,), "a minibatch")
-
-        def shuffle(core: Core, key: Array) -> Index:
-            index = shuffled(core.everything(), self._own_key(key), batch_size // self.shards)
-            return self.from_core(0, core, index)
-
-        return self.run(shuffle, self.cores[0], key, axis=1, joined=True)
+        args = self.survey(Core.everything), key
+        shuffle = functools.partial(shuffled, batch_size=batch_size)
+        return self.mapped(shuffle, args, _along(None, args), None)
 
 
 class Folded(Shards):
@@ -135,26 +186,56 @@ class Folded(Shards):
     def shards(self) -> int:
         return self.count
 
-    def run(self, function: Op, core: PyTree, *args: PyTree, axis: int | None, joined: bool) -> Any:
-        at = axis or 0
-
-        def axis_of(x: Array) -> int | None:
-            return axis if axis is not None and np.ndim(x) > axis else None
-
-        def split(x: Array) -> Array:
-            if axis_of(x) is None:
+    def mapped(self, function: Op, args: Any, in_axes: Any, out_axis: int | None) -> Any:
+        def split(x: Array, at: int | None) -> Array:
+            if at is None:
                 return x
             return x.reshape(
                 *x.shape[:at], self.count, x.shape[at] // self.count, *x.shape[at + 1 :]
             )
 
-        in_axes = 0, *jax.tree.map(axis_of, args)
-        each = jax.vmap(function, in_axes, at if joined else 0, axis_name=self.axis_name)
-        result = each(core, *jax.tree.map(split, args))
-        return jax.tree.map(lambda x: lax.collapse(x, at, at + 2), result) if joined else result
+        if out_axis is None:
+            return function(*args)
+        each = jax.vmap(function, in_axes, out_axis, axis_name=self.axis_name)
+        result = each(*jax.tree.map(split, args, in_axes))
+        return jax.tree.map(lambda x: lax.collapse(x, out_axis, out_axis + 2), result)
 
 
-def folded(shard: Buffer, count: int, axis_name: str) -> Buffer:
+def _names(axis_name: AxisName) -> tuple[str, ...]:
+    return (axis_name,) if isinstance(axis_name, str) else axis_name
+
+
+def _explicit_axes(mesh: Mesh) -> set[str]:
+    kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
+    return {name for name, kind in kinds if kind == AxisType.Explicit}
+
+
+def _spec(axis: int | None, names: AxisName) -> P:
+    return P() if axis is None or not names else P(*[None] * axis, names)
+
+
+def _along(axis: int | None, tree: PyTree) -> PyTree:
+    """For each leaf, `axis` if it has that axis, and otherwise None."""
+    return jax.tree.map(lambda x: axis if axis is not None and np.ndim(x) > axis else None, tree)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _from_owners(router: Shards, answers: PyTree, slot: Array, each: int, axis: int | None) -> Any:
+    """Of `[shard, *slot.shape, ...]` answers, those of the shards that have the slots.
+
+    Each shard has `each` slots. The result is split along `axis`.
+    """
+
+    def pick(answers: PyTree, slot: Array) -> PyTree:
+        owner = jnp.clip(slot // each, 0, router.shards - 1)
+        rows = owner * slot.size + iota(slot.size).reshape(slot.shape)
+        return jax.tree.map(lambda x: take(lax.collapse(x, 0, 1 + slot.ndim), rows), answers)
+
+    in_axes = _along(None if axis is None else axis + 1, answers), axis
+    return router.mapped(pick, (answers, slot), in_axes, axis)
+
+
+def folded(shard: Buffer, count: int, axis_name: AxisName) -> Buffer:
     """`count` copies of `shard`, as the shards of one buffer on one device."""
     core = shard._router.cores[0].as_shard(count, axis_name)
     core = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), core)
@@ -167,20 +248,21 @@ def sharded(
     capacity: int,
     *,
     mesh: Mesh,
-    axis: str | None = None,
+    axis: str | Sequence[str] | None = None,
     **options: Any,
 ) -> Buffer:
     """An empty buffer spread over the devices along one axis of a mesh.
 
-    Each shard is allocated on its own device, stores its part of the last batch axis of what you
-    add, and fills its part of every batch. Weights correct for shards of unequal fill or mass.
+    Each shard is allocated on its own device, stores an equal part of the environments or items,
+    and fills its part of every batch. Weights correct for shards of unequal fill or mass.
 
     Args:
         constructor: `item_buffer`, `transition_buffer` or `sequence_buffer`.
         example: As for `constructor`.
         capacity: The total, rounded up to divide among the shards.
         mesh: The devices.
-        axis: The name of the mesh axis, if there are several.
+        axis: If the mesh has several axes, the name of one, or a tuple of names. The buffer is
+            replicated along the others.
         **options: The other arguments of `constructor`. `num_envs` is the total.
 
     Example:
@@ -198,8 +280,17 @@ def sharded(
         raise TypeError(f"mesh must come from jax.make_mesh, got {type(mesh).__name__}.")
     if axis is None and len(mesh.axis_names) == 1:
         (axis,) = mesh.axis_names
-    name = arguments.choice(axis, "axis", mesh.axis_names)
-    shards = mesh.shape[name]
+    given = axis if isinstance(axis, tuple | list) and axis else [axis]
+    names = tuple(arguments.choice(x, "axis", mesh.axis_names) for x in given)
+    if len(set(names)) < len(names):
+        raise ValueError(f"axis must name each axis of the mesh at most once, got {axis!r}.")
+    if len({x in _explicit_axes(mesh) for x in names}) > 1:
+        raise ValueError(
+            f"the mesh axes {names} must be all Explicit or all Auto. Give jax.make_mesh such "
+            f"axis_types, or name only one of them."
+        )
+    name = names if len(names) > 1 else names[0]
+    shards = math.prod(mesh.shape[x] for x in names)
     capacity = ceil_div(arguments.integer(capacity, "capacity"), shards)
     if "num_envs" in options:
         num_envs = arguments.integer(options["num_envs"], "num_envs")

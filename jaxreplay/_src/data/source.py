@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxreplay._src.buffers.rows import OBS_ONLY, ORDINARY, TERMINAL, Settings
+from jaxreplay._src.config import Config
 from jaxreplay._src.data.containers import read
 from jaxreplay._src.data.survey import Stretch, Survey, stored
 from jaxreplay._src.data.tables import Tables
@@ -16,6 +16,7 @@ from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.moving.held import Held
 from jaxreplay._src.moving.moves import matched
 from jaxreplay._src.records import PyTree, Step
+from jaxreplay._src.state import OBS_ONLY, ORDINARY, TERMINAL
 
 
 class DataSet:
@@ -31,7 +32,7 @@ class DataSet:
         """How many rows the surveyed steps take."""
         return len(self._first.terminated) + len(self._first.with_final_rows(keep_final_obs))
 
-    def sources(self, new: Settings) -> Iterator["Rows"]:
+    def sources(self, new: Config) -> Iterator["Rows"]:
         survey, stretches = self._survey, self._later
         whole = Rows(self._first, survey, new)  # This refuses what does not suit the target.
         if self._first.part is not None:
@@ -45,10 +46,10 @@ class DataSet:
 class Rows:
     """A stretch as a `Source` of one lane, for a target with these settings."""
 
-    def __init__(self, stretch: Stretch, survey: Survey, new: Settings) -> None:
+    def __init__(self, stretch: Stretch, survey: Survey, new: Config) -> None:
         survey.require_ordered(new)
         self._stretch, self._spec, self._leaves = stretch, new.stored, _matched(survey, new.stored)
-        self.settings = new._replace(num_envs=1, shards=1, autoreset="manual", has_priorities=False)
+        self.config, self.has_priorities = new, False
 
         terminated, truncated, has_next, firsts, _ = stretch
         ended = stretch.with_final_rows(new.keep_final_obs)

@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.rows import Change, Members, Settings
+from jaxreplay._src.config import Config
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.memory import access
 from jaxreplay._src.memory.memory import ReplayMemory
 from jaxreplay._src.moving.moves import BufferSink, Read, arrays_of, move, rounded_up
 from jaxreplay._src.moving.stored import Stored
+from jaxreplay._src.state import Change, Members
 
 T = TypeVar("T", bound=Buffer | ReplayMemory)
 
@@ -57,8 +58,8 @@ def transfer(
         read = (
             MemorySink(source).read if isinstance(source, ReplayMemory) else lambda op: op(source)
         )
-        settings = rows.settings(new)
-        sources = {to: _stored(read, old, i, settings[to]) for i, to in enumerate(pools)}
+        config = state.config_of(new).pools
+        sources = {to: _stored(read, old, i, config[to]) for i, to in enumerate(pools)}
         is_memory = isinstance(target, ReplayMemory)
         sink: Any = MemorySink(target) if is_memory else BufferSink(jax.tree.map(jnp.copy, target))
         move(sources, sink, "Transferring", keep_newest=keep_newest, may_shrink=True)
@@ -90,7 +91,7 @@ def _target_pools(source: Buffer, target: Buffer, pool: str | None) -> list[int]
             f"the source has the vmapped axes {old_axes}, but the target has {new_axes}. Pick one "
             f"member with jax.tree.map(lambda x: x[i], buffers)."
         )
-    old, new = rows.pool_names(source), rows.pool_names(target)
+    old, new = state.config_of(source).names, state.config_of(target).names
     if old and pool is not None:
         raise TypeError("the source is a mixture, whose pools go by their names. Leave out pool=.")
     if bool(old) != bool(new) and pool is None:
@@ -100,33 +101,33 @@ def _target_pools(source: Buffer, target: Buffer, pool: str | None) -> list[int]
         )
     if lacking := [name for name in old if name not in new]:
         raise ValueError(f"the target has no pool {lacking[0]!r}, only {list(new)}.")
-    return [rows.position(target, name) for name in old or [pool]]
+    return [state.config_of(target).position(name) for name in old or [pool]]
 
 
-def _stored(read: Read, like: Buffer, pool: int, new: Settings) -> Stored:
+def _stored(read: Read, like: Buffer, pool: int, new: Config) -> Stored:
     """One pool of the buffer that `read` reads, and that `like` is shaped as."""
-    settings, members = rows.settings(like)[pool], Members.of(like)
-    read_rows = functools.partial(_read_rows, read, members, pool, settings)
-    return Stored(settings, arrays_of(read, members, pool, None), read_rows, new)
+    config, members = state.config_of(like).pools[pool], Members.of(like)
+    read_rows = functools.partial(_read_rows, read, members, pool, config)
+    return Stored(config, arrays_of(read, members, pool, None), read_rows, new)
 
 
 def _read_rows(
-    read: Read, members: Members, pool: int, settings: Settings, wanted: np.ndarray
+    read: Read, members: Members, pool: int, config: Config, wanted: np.ndarray
 ) -> list[np.ndarray]:
     """A `ReadRows`. Each shard is asked only for its own rows, padded to one length."""
-    shard, row = np.divmod(wanted, settings.capacity)
+    shard, row = np.divmod(wanted, config.capacity)
     width = wanted.shape[1]
     place = np.broadcast_to(np.arange(width), wanted.shape)  # of each row in what is asked
-    if settings.shards > 1:
-        earlier = np.cumsum(shard[..., None] == np.arange(settings.shards), 1) - 1
+    if config.shards > 1:
+        earlier = np.cumsum(shard[..., None] == np.arange(config.shards), 1) - 1
         earlier = np.take_along_axis(earlier, shard[..., None], 2)[..., 0]
         width = rounded_up(int(earlier.max(initial=0, where=wanted >= 0)) + 1)
         place = np.where(wanted >= 0, shard * width + earlier, 0)
-    asked = np.zeros((len(wanted), settings.shards * width), np.int32)
+    asked = np.zeros((len(wanted), config.shards * width), np.int32)
     member, nth = np.nonzero(wanted >= 0)
     asked[member, place[member, nth]] = row[member, nth]
     axes = members.vmapped_axes
-    leaves = read(lambda buffer: rows.read_rows(buffer, pool, asked.reshape(*axes, -1)))
+    leaves = read(lambda buffer: state.read_rows(buffer, pool, asked.reshape(*axes, -1)))
     leaves = [np.asarray(x).reshape(asked.shape + x.shape[len(axes) + 1 :]) for x in leaves]
     return [x[np.arange(len(wanted))[:, None], place] for x in leaves]
 
@@ -136,7 +137,7 @@ class MemorySink:
 
     def __init__(self, memory: ReplayMemory) -> None:
         self._memory, self._like = memory, access.like(memory)
-        self.members, self.pools = Members.of(self._like), rows.settings(self._like)
+        self.members, self.pools = Members.of(self._like), state.config_of(self._like).pools
 
     def read(self, op: Callable[[Buffer], Any]) -> Any:
         return access.read(self._memory, op)
@@ -150,7 +151,7 @@ class MemorySink:
     @contextlib.contextmanager
     def filling(self, pool: int) -> Iterator[None]:
         """If the rows stop coming, end the episodes that they began, and say what has arrived."""
-        before, names = self._memory.added, rows.pool_names(self._like)
+        before, names = self._memory.added, state.config_of(self._like).names
         try:
             yield
         except BaseException as error:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxreplay._src.buffers.rows import OBS_ONLY, TERMINAL, Settings, is_last
+from jaxreplay._src.config import Config
 from jaxreplay._src.moving.held import Extents, Held
+from jaxreplay._src.state import OBS_ONLY, TERMINAL, is_last
 from jaxreplay._src.xla.arrays import ceil_div
 
 
@@ -45,15 +46,15 @@ class Arrangement:
         return positions
 
 
-def of_items(held: Held, shards: int) -> Arrangement:
-    """The target's shards take turns."""
-    first = np.arange(shards)
+def of_items(held: Held, shards: int, turn: int) -> Arrangement:
+    """The target's shards take turns, beginning with `turn`."""
+    first = (np.arange(shards) - turn) % shards
     length = ceil_div(len(held.kind) - first, shards)
     return Arrangement(Runs(first, length, shards), Extents.of(length), held.kind, held.flagged)
 
 
 def of_steps(
-    held: Held, old: Settings, new: Settings, used: np.ndarray, earlier: np.ndarray
+    held: Held, old: Config, new: Config, used: np.ndarray, earlier: np.ndarray
 ) -> Arrangement:
     """`used` counts the rows in each of the target's lanes, and `earlier` those that must stay."""
     (counts, depth, phase, resetting), lanes = held.lanes, len(used)
@@ -120,7 +121,7 @@ def of_steps(
 
 
 def _marks(
-    held: Held, old: Settings, new: Settings, goes_on: np.ndarray
+    held: Held, old: Config, new: Config, goes_on: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each row: its kind in the target, whether it ends an episode, and whether it is left out.
 
@@ -143,16 +144,17 @@ def _marks(
                     f"observation after {lacking:,} of its terminations. Build the target without "
                     f"that option."
                 )
+        is_final &= not _has_finals(new)
     else:
         ends = held.flagged | (old.tracks_episodes & ~held.continues)
     cut_short = newest[~goes_on[filled] & ~ends[newest]]
     ends[cut_short], kind[cut_short] = True, OBS_ONLY
-    return kind, ends, is_final & (not _has_finals(new))
+    return kind, ends, is_final
 
 
-def _has_finals(settings: Settings) -> bool:
+def _has_finals(config: Config) -> bool:
     """Whether the observation after a termination gets a row."""
-    return settings.keep_final_obs or settings.autoreset == "next_step"
+    return config.keep_final_obs or config.autoreset == "next_step"
 
 
 def _leaves_a_shard_empty(lane: np.ndarray, used: np.ndarray, shards: int) -> bool:
@@ -194,7 +196,7 @@ def _fits(lengths: np.ndarray, lane: np.ndarray, loads: np.ndarray, room: int) -
     return bool((loads + np.bincount(lane, lengths, len(loads)) <= room).all())
 
 
-def check_room(loads: np.ndarray, new: Settings, may_shrink: bool) -> None:
+def check_room(loads: np.ndarray, new: Config, may_shrink: bool) -> None:
     """Refuse to lose rows, unless the target `may_shrink` and its whole capacity is too small."""
     room = new.capacity // new.num_envs
     exceeds = loads.sum() > room * new.lanes

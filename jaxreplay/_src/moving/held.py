@@ -8,7 +8,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxreplay._src.buffers.rows import OBS_ONLY, Settings
+from jaxreplay._src.config import Config
+from jaxreplay._src.state import OBS_ONLY
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -53,10 +54,10 @@ class Held(NamedTuple):
         return cls(Extents.of(np.array([len(kind)])), kind, never, never, steps)
 
 
-def held_rows(settings: Settings, arrays: Arrays) -> tuple[Held, np.ndarray]:
+def held_rows(config: Config, arrays: Arrays) -> tuple[Held, np.ndarray]:
     """One buffer's bookkeeping, and each position's row, numbered through all shards' tables."""
     head, held, laps = (arrays[f"storage-{x}"].ravel() for x in ("head", "held", "laps"))
-    length = settings.capacity // settings.num_envs
+    length = config.capacity // config.num_envs
     oldest = laps.astype(np.int64) * length + head - held  # how many rows each lane wrote before it
     lane, nth = _numbered(held)
     rows = lane * length + (nth + ((head - held) % length)[lane]) % length
@@ -68,12 +69,12 @@ def held_rows(settings: Settings, arrays: Arrays) -> tuple[Held, np.ndarray]:
     kind = arrays["storage-kind"].ravel()[rows] if "storage-kind" in arrays else _zeros(rows, "u1")
     never = _zeros(rows, bool)
 
-    if settings.storage == "items":
+    if config.storage == "items":
         if "storage-birth" in arrays:
             rows = rows[
                 np.argsort(from_words(arrays["storage-birth"]).ravel()[rows], kind="stable")
             ]
-        elif settings.shards > 1:  # Shards take turns, so their nth items came at about one time.
+        elif config.shards > 1:  # Shards take turns, so their nth items came at about one time.
             rows = rows[np.argsort(oldest[lane] + nth, kind="stable")]
         return Held(Extents.of(held.sum(keepdims=True)), kind, never, never, *totals), rows
 
@@ -86,23 +87,23 @@ def held_rows(settings: Settings, arrays: Arrays) -> tuple[Held, np.ndarray]:
         missing[filled] = (oldest % (FIRST_LAPS * length) > 0)[filled]
     continues[stops[filled] - 1] = elapsed[filled] > 0
     resetting = arrays.get("storage-resetting", _zeros(held, bool)).ravel()
-    lanes = Extents(held, missing, (head - held) % settings.reach.stride, resetting)
+    lanes = Extents(held, missing, (head - held) % config.reach.stride, resetting)
     return Held(lanes, kind, never, continues, *totals), rows
 
 
-def example_slots(settings: Settings, arrays: Arrays, held: Held, rows: np.ndarray) -> np.ndarray:
+def example_slots(config: Config, arrays: Arrays, held: Held, rows: np.ndarray) -> np.ndarray:
     """For each position, the slot of the latest drawable example that has that row, or -1."""
-    if settings.storage == "items":
+    if config.storage == "items":
         return rows
-    reach, (lane, nth) = settings.reach, _numbered(held.lanes.held)
+    reach, (lane, nth) = config.reach, _numbered(held.lanes.held)
     depth = arrays["storage-depth"].ravel()[rows] if "storage-depth" in arrays else 0 * nth
     elapsed = arrays["storage-elapsed"].ravel()
     waiting = np.minimum(elapsed, reach.future) if reach.cut else reach.future
     starts = (nth < (held.lanes.held - waiting)[lane]) & (rows % reach.stride == 0)
-    if settings.storage == "transitions":
+    if config.storage == "transitions":
         starts &= (held.kind != OBS_ONLY) & (nth >= np.minimum(depth.astype(np.int32), reach.past))
     elif reach.cut:
-        starts &= depth.astype(np.int32) % settings.period == 0
+        starts &= depth.astype(np.int32) % config.period == 0
     elif reach.gaps:  # Windows lie within one episode.
         starts &= np.roll(depth, -reach.future) >= reach.future
     at = np.arange(len(rows), dtype=np.int32)

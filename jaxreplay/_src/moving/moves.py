@@ -4,6 +4,7 @@ Arrays on the host start with an axis of *members*: the buffers of a vmapped sta
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -12,21 +13,23 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.rows import Change, Members, Settings
+from jaxreplay._src.config import Config
 from jaxreplay._src.inputs.spec import Spec, label
 from jaxreplay._src.moving import arrangement
 from jaxreplay._src.moving.held import Arrays, Extents, Held, from_words, to_words
 from jaxreplay._src.progress import progress
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.xla.arrays import NOWHERE
+from jaxreplay._src.state import Change, Members
+from jaxreplay._src.xla.arrays import NOWHERE, key_bits
 
 CHUNK_BYTES = 2**22
 CHUNK_ROWS = 2**15  # Beyond it, small rows gain no speed, and their bookkeeping takes memory.
+_LONG_READS = 16  # So many shards can each take a whole chunk of a sequential source at once.
 # What a move needs of its target's logical state. None of these grows with the capacity.
 _COUNTS = (
-    *(f"storage-{x}" for x in ("head", "held", "laps", "elapsed", "resetting", "offers")),
+    *(f"storage-{x}" for x in ("head", "held", "laps", "elapsed", "resetting", "offers", "births")),
     "sampler-seen",
 )
 
@@ -38,16 +41,17 @@ class Priorities(NamedTuple):
 
     own: np.ndarray  # that of the drawable example which the row belongs to
     pending: np.ndarray  # the one that the row was added with
-    states: PyTree  # that example's state under `Custom`, or None
+    states: PyTree  # that example's state under `Custom`, or None unless the target `shares_states`
 
 
 class Source(Protocol):
     """Rows for one pool of a target. `positions` is `[member, lane, time]`, and -1 for no row.
 
-    If `settings.has_priorities`, it also has a method `priorities(positions)`.
+    If it `has_priorities`, it also has a method `priorities(positions)`.
     """
 
-    settings: Settings
+    config: Config  # that its rows were stored under
+    has_priorities: bool
     held: list[Held]  # for each member
     # Whether it is read fastest in order, as files are. Each shard then fills one lane at a time.
     is_sequential: bool
@@ -60,7 +64,7 @@ class Sink(Protocol):
     """A target that is changed in place."""
 
     members: Members
-    pools: list[Settings]
+    pools: tuple[Config, ...]
 
     def read(self, op: Callable[[Buffer], Any]) -> Any: ...
 
@@ -77,16 +81,21 @@ class BufferSink:
     """Changes a pure buffer in place, so nobody else may hold its arrays."""
 
     def __init__(self, buffer: Buffer) -> None:
-        self.buffer, self.members, self.pools = buffer, Members.of(buffer), rows.settings(buffer)
+        self.buffer, self.members, self.pools = (
+            buffer,
+            Members.of(buffer),
+            state.config_of(buffer).pools,
+        )
         placements = self.members.placements(buffer)
-        self._apply = jax.jit(rows.apply, donate_argnums=0, out_shardings=placements)
+        self._apply = jax.jit(state.apply, donate_argnums=0, out_shardings=placements)
 
     def read(self, op: Callable[[Buffer], Any]) -> Any:
         return op(self.buffer)
 
     def write(self, change: Change) -> None:
         # Waiting keeps chunks from piling up. The next one is still read during this one's write.
-        self.buffer = self._apply(jax.block_until_ready(self.buffer), self.members.spread(change))
+        change = self.members.spread(change)
+        self.buffer = self._apply(jax.block_until_ready(self.buffer), change)
 
     def filling(self, pool: int) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
@@ -140,11 +149,23 @@ def arrays_of(read: Read, members: Members, pool: int, names: tuple[str, ...] | 
         count = math.prod(members.vmapped_axes)
         return np.asarray(whole).reshape(count, -1, *x.shape[len(members.axes) :])
 
-    return jax.tree.map(fetched, read(lambda x: rows.read_arrays(x, members, pool, names)))
+    return jax.tree.map(fetched, read(lambda x: _own_arrays(x, members, pool, names)))
 
 
-def chunk_rows(settings: Settings) -> int:
-    return max(min(CHUNK_BYTES // max(settings.stored.nbytes, 1), CHUNK_ROWS), 1)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _own_arrays(buffer: Buffer, members: Members, pool: int, names: tuple[str, ...] | None) -> Any:
+    prefix, arrays = state.config_of(buffer).prefix(pool), state.to_arrays(buffer, members)
+    own = {k.removeprefix(prefix): x for k, x in arrays.items() if k.startswith(prefix)}
+    return {name: key_bits(x) for name, x in own.items() if names is None or name in names}
+
+
+def shares_states(old: Config, new: Config) -> bool:
+    """Whether both samplers are a `Custom`, with states of the same paths, shapes and dtypes."""
+    return new.states is not None and new.sampler.option("state") == old.sampler.option("state")
+
+
+def chunk_rows(config: Config) -> int:
+    return max(min(CHUNK_BYTES // max(config.stored.nbytes, 1), CHUNK_ROWS), 1)
 
 
 class _Chunk(NamedTuple):
@@ -162,20 +183,25 @@ class _Move:
         self, source: Source, sink: Sink, pool: int, earlier: np.ndarray | None = None
     ) -> None:
         self.source, self.sink, self.pool, self.new = source, sink, pool, sink.pools[pool]
-        used = self._counts()["storage-held"].reshape(len(source.held), -1)
+        counts = self._counts()
+        used = counts["storage-held"].reshape(len(source.held), -1)
         earlier = np.zeros(used.shape, int) if earlier is None else earlier
-        self.plans = [
-            arrangement.of_items(held, self.new.shards)
-            if self.new.storage == "items"
-            else arrangement.of_steps(held, source.settings, self.new, *own)
-            for held, *own in zip(source.held, used, earlier, strict=True)
-        ]
+        if self.new.storage == "items":
+            storage = {name.removeprefix("storage-"): x for name, x in counts.items()}
+            turns = state.turns_taken(storage, self.new.capacity, self.new.shards).sum(1)
+            self.plans = [
+                arrangement.of_items(held, self.new.shards, turn)
+                for held, turn in zip(source.held, turns, strict=True)
+            ]
+        else:
+            self.plans = [
+                arrangement.of_steps(held, source.config, self.new, *own)
+                for held, *own in zip(source.held, used, earlier, strict=True)
+            ]
         self.lanes = Extents(*map(np.stack, zip(*(x.lanes for x in self.plans), strict=True)))
         self.loads = earlier + self.lanes.held  # [member, lane]
-        self.keeps_priorities = source.settings.has_priorities and self.new.has_priorities
-        self.keeps_states = (
-            self.new.states is not None and self.new.states == source.settings.states
-        )
+        self.keeps_priorities = source.has_priorities and self.new.has_priorities
+        self.keeps_states = self.keeps_priorities and shares_states(source.config, self.new)
         # Such examples become drawable later than their first rows, with priorities of their own.
         self.is_delayed = self.new.storage != "items" and (
             self.new.reach.span > 1 or self.keeps_states
@@ -192,7 +218,7 @@ class _Move:
         if self.keeps_priorities and self.is_delayed:
             for envs, positions, age in self._chunks("Setting priorities"):
                 own, _, states = self._priorities(positions)
-                self._write(rows.assign_priorities(self.pool, *_by_time((age, own, states)), envs))
+                self._write(state.assign_priorities(self.pool, *_by_time((age, own, states)), envs))
         if self.new.evict == "reservoir":
             self._count_offers()
 
@@ -201,7 +227,7 @@ class _Move:
         counts, wanted = self._counts(), {}
         running = (counts.get(f"storage-{x}", 0) for x in ("elapsed", "resetting"))
         if self.new.tracks_episodes and any(map(np.any, running)):
-            self._write(rows.end_all_episodes(self.pool, np.ones(len(self.plans), bool)))
+            self._write(state.end_all_episodes(self.pool, np.ones(len(self.plans), bool)))
             counts = self._counts()
         if self.new.has_priorities:
             seen = [[held.seen] for held in self.source.held]
@@ -239,7 +265,7 @@ class _Move:
             due -= (added := np.where(loads > 0, np.minimum(arrived, due), due))
             data = self.source.data(self._of_this_process(positions))
             chunk = _by_time((data, positions >= 0, kind, ends, priority, states))
-            self._write(rows.append_rows(self.pool, *chunk, added[:, None].astype(np.int32), envs))
+            self._write(state.append_rows(self.pool, *chunk, added[:, None].astype(np.int32), envs))
 
     def _count_offers(self) -> None:
         """Count the items that the source let go, or the reservoir would favour later ones."""
@@ -253,7 +279,10 @@ class _Move:
         """At least one chunk. All have one shape, so that they share a compiled program."""
         members, shards, each = len(self.plans), self.new.shards, self.new.num_envs
         loads = self.lanes.held.reshape(members, shards, each)
-        most, longest = chunk_rows(self.new) // (members * shards), rounded_up(int(loads.max()))
+        most, longest = chunk_rows(self.new), rounded_up(int(loads.max()))
+        if self.source.is_sequential:  # Short reads from many places would outrun a file's cache.
+            most *= min(shards, _LONG_READS)
+        most //= members * shards
         time = max(min(most if self.source.is_sequential else most // each, longest), 1)
         width = min(max(most // time, 1), each) if self.source.is_sequential else each
         starts = [
@@ -285,8 +314,7 @@ class _Move:
         return np.where(is_own[..., None], positions, -1)
 
     def _priorities(self, positions: np.ndarray) -> Priorities:
-        given = self.source.priorities(positions)  # type: ignore[attr-defined]
-        return given if self.keeps_states else given._replace(states=None)
+        return self.source.priorities(positions)  # type: ignore[attr-defined]
 
     def _by_shard(self, counts: np.ndarray) -> np.ndarray:
         """The `[member, shard]` sums of `[member, lane, ...]` counts."""
@@ -303,7 +331,7 @@ class _Move:
     def _amend(self, counts: Arrays, wanted: Arrays) -> None:
         if any((x != counts[name]).any() for name, x in wanted.items()):
             typed = {name: x.astype(counts[name].dtype) for name, x in wanted.items()}
-            self._write(rows.amend_arrays(self.pool, typed))
+            self._write(state.amend_arrays(self.pool, typed))
 
     def _write(self, change: Change) -> None:
         axes = self.sink.members.vmapped_axes

@@ -4,11 +4,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxreplay._src.buffers.rows import Settings
+from jaxreplay._src import state
+from jaxreplay._src.config import Config
 from jaxreplay._src.inputs.casts import typed
 from jaxreplay._src.inputs.spec import label
 from jaxreplay._src.moving.held import Arrays, example_slots, held_rows
-from jaxreplay._src.moving.moves import Priorities, chunk_rows, matched
+from jaxreplay._src.moving.moves import Priorities, matched, shares_states
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.xla.arrays import from_key_bits, is_key
 
@@ -18,48 +19,50 @@ ReadRows = Callable[[np.ndarray], list[np.ndarray]]
 
 
 class Stored:
-    """A `Source` for a target with the settings `new`.
+    """A `Source` for a target with the config `new`.
 
     `arrays` is the pool's logical state, each with the first axes `[member, shard]`.
     """
 
     def __init__(
         self,
-        settings: Settings,
+        config: Config,
         arrays: Arrays,
         read: ReadRows,
-        new: Settings,
+        new: Config,
         is_sequential: bool = False,
     ) -> None:
-        if settings.storage != new.storage:
+        if config.storage != new.storage:
             raise TypeError(
-                f"the source holds {settings.storage}, but the target holds {new.storage}. To keep "
+                f"the source holds {config.storage}, but the target holds {new.storage}. To keep "
                 f"examples as items, add the batches that `epoch` and `get` give."
             )
-        self.settings, self.is_sequential = settings, is_sequential
-        self._arrays, self._read = arrays, read
-        self._spec, self._leaves = new.stored, matched(settings.stored, new.stored)
+        self.config, self.is_sequential = config, is_sequential
+        self._arrays, self._read, self.has_priorities = arrays, read, config.has_priorities
+        self._states = new.states if shares_states(config, new) else None
+        self._spec, self._leaves = new.stored, matched(config.stored, new.stored)
         self.held, self._rows, self._slots = [], [], []  # for each member
         for member in range(len(arrays["storage-held"])):
             own = {name: x[member] for name, x in arrays.items()}
-            held, rows = held_rows(settings, own)
+            held, rows = held_rows(config, own)
             self.held.append(held)
             self._rows.append(rows)
-            if settings.has_priorities and new.has_priorities:
-                self._slots.append(example_slots(settings, own, held, rows))
-        if flags := {self._leaves[i] for i in new.end_leaves or ()} - {
-            *(settings.end_leaves or ())
-        }:
-            self._read_flags(flags)
+            if config.has_priorities and new.has_priorities:
+                self._slots.append(example_slots(config, own, held, rows))
+        if new.storage == "sequences":
+            flags = {self._leaves[i] for i in new.end_leaves or ()} - {*(config.end_leaves or ())}
+            if flags:
+                self._read_flags(flags)
 
     def _read_flags(self, flags: set[int]) -> None:
         """Find the rows in which any of these leaves is true."""
-        counts, n = np.array([[len(x)] for x in self._rows]), chunk_rows(self.settings)
-        flagged = np.zeros((len(counts), counts.max() + n), bool)
-        for first in range(0, counts.max(), n):
-            positions = np.where(first + np.arange(n) < counts, first + np.arange(n), -1)
-            leaves = self._read(_looked_up(self._rows, positions))
-            flagged[:, first : first + n] = np.any([leaves[i] for i in flags], 0)
+        counts = np.array([[len(x)] for x in self._rows])
+        chunks = state.Chunks(counts.max(), len(counts) * self.config.stored.nbytes)
+        flagged = np.zeros((len(counts), counts.max() + chunks.size), bool)
+        for first in chunks:
+            at = first + np.arange(chunks.size)
+            leaves = self._read(_looked_up(self._rows, np.where(at < counts, at, -1)))
+            flagged[:, at] = np.any([leaves[i] for i in flags], 0)
         pairs = zip(self.held, flagged, strict=True)
         self.held = [held._replace(flagged=own[: len(held.kind)]) for held, own in pairs]
 
@@ -71,7 +74,7 @@ class Stored:
                 found[i].reshape(positions.shape + found[i].shape[2:]),
                 label("source", new.path),
             )
-            if (dtype := self.settings.stored.leaves[i].dtype) != new.dtype:
+            if (dtype := self.config.stored.leaves[i].dtype) != new.dtype:
                 if is_key(dtype) or is_key(new.dtype):
                     raise TypeError(f"{name} is {dtype}, but the target's {new.dtype}.")
                 x[positions < 0] = 0
@@ -80,12 +83,12 @@ class Stored:
         return self._spec.unflatten(leaves)
 
     def priorities(self, positions: np.ndarray) -> Priorities:
-        slots, spec = _looked_up(self._slots, positions), self.settings.states
+        slots, spec = _looked_up(self._slots, positions), self._states
         own = np.where(slots >= 0, self._at("sampler-priority", slots), np.nan)
         pending = np.full_like(own, np.nan)
         if "sampler-pending" in self._arrays:
             pending = self._at("sampler-pending", _looked_up(self._rows, positions))
-            pending[pending == (-1 if spec is None else np.inf)] = np.nan
+            pending[pending == (-1 if self.config.states is None else np.inf)] = np.nan
         states = spec and spec.unflatten(
             np.zeros(slots.shape + x.shape, x.dtype)
             if 0 in x.shape

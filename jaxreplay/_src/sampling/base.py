@@ -120,13 +120,13 @@ class Selector(struct.PyTreeNode):
         """
         return self, None
 
-    def update(self, slots: Array, priorities: Array, lost: Array | int) -> Self:
-        """Set the priorities that are finite. Count the others, and `lost` more, as rejected."""
+    def update(self, slots: Array, priorities: Array) -> Self:
+        """Set the priorities that are finite. Count the others as rejected."""
         return self
 
     def assign(self, slots: Array, priorities: Array, states: PyTree) -> Self:
         """Treat distinct `slots` as if they had just opened with these priorities or states."""
-        return self.update(slots, priorities, 0)
+        return self.update(slots, priorities)
 
     def priorities(self, slots: Array) -> Array:
         return jnp.ones(slots.shape, jnp.float32)

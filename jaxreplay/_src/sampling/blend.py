@@ -163,8 +163,8 @@ class BlendSelector(Selector):
         keeper, offered = self._keeper.admit(priority, wanted, size, axis_name)
         return self._each(lambda member: keeper if member is self._keeper else member), offered
 
-    def update(self, slots: Array, priorities: Array, lost: Array | int) -> Self:
-        return self._each(lambda member: member.update(slots, priorities, lost))
+    def update(self, slots: Array, priorities: Array) -> Self:
+        return self._each(lambda member: member.update(slots, priorities))
 
     def assign(self, slots: Array, priorities: Array, states: PyTree) -> Self:
         return self._each(lambda member: member.assign(slots, priorities, states))

@@ -51,12 +51,12 @@ class Prioritized(Selector):
     def rejected(self) -> Array:
         return self.num_rejected
 
-    def _accept(self, priorities: Array, wanted: Array, lost: Any) -> tuple[Self, Array, Array]:
+    def _accept(self, priorities: Array, wanted: Array) -> tuple[Self, Array, Array]:
         """Which of the `wanted` priorities are finite, and their values among zeros."""
         finite = jnp.isfinite(priorities)
         expect(finite | ~wanted, "jaxreplay was given a NaN or infinite priority")
         values = jnp.where(finite & wanted, lax.stop_gradient(priorities), 0)
-        rejected = count(wanted & ~finite) + lost
+        rejected = count(wanted & ~finite)
         seen, num_rejected = tally(self.seen, jnp.abs(values), self.num_rejected, rejected)
         new = self.replace(seen=seen, num_rejected=num_rejected)
         return new, finite & wanted, values if self.KEEPS_SIGN else jnp.abs(values)
@@ -66,9 +66,7 @@ class Prioritized(Selector):
     ) -> tuple[Self, Offered]:
         new, given = self, jnp.zeros(wanted.shape, jnp.uint32)
         if priority is not None:
-            new, accepted, values = self._accept(
-                jnp.broadcast_to(priority, wanted.shape), wanted, 0
-            )
+            new, accepted, values = self._accept(jnp.broadcast_to(priority, wanted.shape), wanted)
             given = jnp.where(accepted, encode(values), NOT_GIVEN)
         if (stored := self._largest_stored()) is None:
             default = new.seen if axis_name is None else lax.pmax(new.seen, axis_name)
@@ -87,8 +85,8 @@ class Prioritized(Selector):
             offered = offered._replace(given=_of_each_slot(x, changes.delay).ravel())
         return new._close_and_open(changes, None if offered is None else offered.priorities)
 
-    def update(self, slots: Array, priorities: Array, lost: Array | int) -> Self:
-        new, accepted, values = self._accept(priorities, slots != NOWHERE, lost)
+    def update(self, slots: Array, priorities: Array) -> Self:
+        new, accepted, values = self._accept(priorities, slots != NOWHERE)
         return new._update(only(accepted, slots), values)
 
     def clear(self, where: Array) -> Self:

@@ -6,6 +6,7 @@ from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.functions import add, sample, update_priorities
 from jaxreplay._src.buffers.mixture import Mixture, mixture
 from jaxreplay._src.buffers.sharded import sharded
+from jaxreplay._src.checkpoints import train_states as _train_states  # noqa: F401 (it registers)
 from jaxreplay._src.checkpoints.checkpoint import load, save
 from jaxreplay._src.constructors import item_buffer, sequence_buffer, transition_buffer
 from jaxreplay._src.data.datasets import from_dataset

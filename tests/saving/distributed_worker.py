@@ -1,8 +1,4 @@
-"""One of two processes that share a buffer. Arguments: the address, a folder, its number."""
-
-import json
-import sys
-from pathlib import Path
+"""One of two processes that share a buffer."""
 
 import jax
 import numpy as np
@@ -10,11 +6,10 @@ from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jr
+from tests.saving.processes import join
 
 
-def main(address, folder, process):
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
+def main(folder, process):
     mesh = jax.make_mesh((4,), ("data",))
 
     def make():
@@ -31,7 +26,7 @@ def main(address, folder, process):
     buffer = buffer.update_priorities(batch.index, batch.data + 1)
     jr.save(folder, make())
     jr.save(folder, buffer)
-    buffer = jr.load(folder, jax.eval_shape(make))
+    buffer = jr.load(folder, make)
     assert jr.load(folder).size == buffer.size
     jr.save(folder / f"own-{process}", jr.item_buffer(0, 1).add(process))
     grown = buffer.add(from_here(np.arange(4)))
@@ -50,9 +45,8 @@ def main(address, folder, process):
         jr.load(folder, buffer)
     except (OSError, ValueError) as error:
         result["damage"] = type(error).__name__
-    jax.distributed.shutdown()
-    print(json.dumps(result))
+    return result
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    join(main)

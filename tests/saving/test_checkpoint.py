@@ -1,43 +1,33 @@
 """Saving and loading."""
 
-import json
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import chex
-import flax.serialization
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import AxisType
 
 import jaxreplay as jr
+from jaxreplay._src import state
 from jaxreplay._src.buffers.members import Members
-from jaxreplay._src.checkpoints import tables
 from tests.saving.checkpoint_cases import (
     CASES,
     FIXTURES,
     SAVED,
-    Exotic,
     abstract,
     future,
     with_history,
 )
+from tests.saving.processes import run_two
 from tests.support.checks import assert_close
 from tests.support.draws import KEY, keys, row
 from tests.support.items import LINEAR, holding
-from tests.support.kinds import KINDS, SAMPLERS, Transitions, filled
+from tests.support.kinds import SAMPLERS, Transitions, filled
 from tests.support.meshes import make_mesh
-from tests.support.pages import ROOT
 from tests.support.spellings import enable_x64
-
-ON_CPU = os.environ | {"JAX_PLATFORMS": "cpu"}
 
 
 @pytest.mark.portable
@@ -133,7 +123,7 @@ def random_bits(dtype, shape, rng):
 
 @pytest.mark.portable
 def test_every_dtype_comes_back_bit_for_bit(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "CHUNK_BYTES", 2**14)
+    monkeypatch.setattr(state, "CHUNK_BYTES", 2**14)
     rng, n = np.random.default_rng(0), 301
     names = "int8 uint16 int32 int64 uint64 float16 bfloat16 float32 float64 complex64 complex128"
     items = {x: random_bits(jnp.dtype(x), (n, 3), rng) for x in names.split()}
@@ -157,14 +147,14 @@ def test_every_dtype_comes_back_bit_for_bit(tmp_path, monkeypatch):
     "name", [x if x == "sharded" else pytest.param(x, marks=pytest.mark.slow) for x in CASES]
 )
 def test_chunks_of_any_size_give_the_same_buffer(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(state, "CHUNK_BYTES", 100)
     buffer = with_history(name)
     jr.save(tmp_path, buffer)
     assert_close(future(name, jr.load(tmp_path, abstract(name))), future(name, buffer))
 
 
 def test_stacked_shards_come_back_where_they_were(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "CHUNK_BYTES", 100)
+    monkeypatch.setattr(state, "CHUNK_BYTES", 100)
 
     def make(first):
         return jr.sharded(jr.item_buffer, 0, 14, mesh=make_mesh((2,))).add(first + jnp.arange(12))
@@ -290,68 +280,6 @@ def test_misuse(tmp_path):
         jr.load(tmp_path / "nothing", buffer)
 
 
-@pytest.mark.parametrize(
-    ("kind", "sampler"),
-    [(Exotic(), "stored"), (KINDS["transitions"], "uniform"), (KINDS["mixture"], "rank")],
-)
-@pytest.mark.slow
-def test_buffers_survive_in_a_users_train_state(kind, sampler, tmp_path):
-    empty = {"step": 0, "replay": kind.make(SAMPLERS[sampler])}
-    state = {"step": 3, "replay": filled(kind, empty["replay"])}
-    chex.assert_trees_all_equal(
-        flax.serialization.from_bytes(empty, flax.serialization.to_bytes(state)), state
-    )
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "state", state)
-        checkpointer.wait_until_finished()
-        chex.assert_trees_all_equal(checkpointer.restore(tmp_path / "state", empty), state)
-
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
-
-    class Agent(nnx.Module):
-        def __init__(self):
-            self.replay = nnx.Variable(empty["replay"])
-
-    @nnx.jit
-    def observe(agent):
-        agent.replay.value = filled(kind, agent.replay.value)
-
-    agent = Agent()
-    observe(agent)
-    assert_close(agent.replay.value.top(5).probability, state["replay"].top(5).probability)
-
-
-def packed(obs=18, action=6, **options):
-    step = jr.Step(np.zeros(obs, np.float32), np.zeros(action, np.float32), 0.0, False, False)
-    return jr.transition_buffer(step, 8, num_envs=1, autoreset="next_step", **options)
-
-
-def pools(*names):
-    return jr.mixture({name: packed() for name in names}, dict.fromkeys(names, 1))
-
-
-@pytest.mark.parametrize(
-    ("saved", "other"),
-    [
-        (packed, lambda: packed(obs=20, action=4)),
-        (lambda: packed(n_step=3), lambda: packed(n_step=5)),
-        (lambda: pools("a", "b"), lambda: pools("b", "a")),
-    ],
-    ids=["shape", "n_step", "pools"],
-)
-def test_other_tools_do_not_restore_a_buffer_into_one_of_other_settings(saved, other, tmp_path):
-    saved, other = saved(), other()
-    assert [x.shape for x in jax.tree.leaves(saved)] == [x.shape for x in jax.tree.leaves(other)]
-    with pytest.raises(ValueError, match="other settings"):
-        flax.serialization.from_bytes(other, flax.serialization.to_bytes(saved))
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "state", saved)
-        checkpointer.wait_until_finished()
-        with pytest.raises((ValueError, KeyError), match="settings_"):
-            checkpointer.restore(tmp_path / "state", other)
-        chex.assert_trees_all_equal(checkpointer.restore(tmp_path / "state", saved), saved)
-
-
 def test_a_buffer_on_some_of_the_processes_is_refused_at_once(tmp_path, monkeypatch):
     """Stands in for three processes, of which the first two hold the buffer."""
     devices = [SimpleNamespace(process_index=i) for i in range(2)]
@@ -365,23 +293,7 @@ def test_a_buffer_on_some_of_the_processes_is_refused_at_once(tmp_path, monkeypa
 
 @pytest.mark.slow
 def test_two_processes_add_sample_update_save_and_load(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    command = [sys.executable, "-m", "tests.saving.distributed_worker", address, str(tmp_path)]
-    workers = [
-        subprocess.Popen(
-            [*command, str(i)], env=ON_CPU, cwd=ROOT, stdout=subprocess.PIPE, text=True
-        )
-        for i in range(2)
-    ]
-    try:
-        outputs = [worker.communicate(timeout=240)[0] for worker in workers]
-    finally:
-        for worker in workers:
-            worker.kill()
-    assert [worker.returncode for worker in workers] == [0, 0]
-    results = [json.loads(output.splitlines()[-1]) for output in outputs]
+    results = run_two("tests.saving.distributed_worker", tmp_path)
     for process, result in enumerate(results):
         data = [100 * process + i for i in range(4)]
         assert result == {

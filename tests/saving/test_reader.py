@@ -1,20 +1,21 @@
 """Reading parts of a checkpoint, and what the rows that are not held cost."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
 import jaxreplay as jr
-from jaxreplay._src.buffers.rows import Members
 from jaxreplay._src.checkpoints import tables
 from jaxreplay._src.checkpoints.reader import Checkpoint
-from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.state import Members, config_of
 from tests.saving.checkpoint_cases import FIXTURES, abstract
 from tests.support.checks import assert_close
 
 
 def test_exactly_the_chunks_with_a_held_row_are_moved():
-    rng, spec = np.random.default_rng(0), Spec.of(0)
+    rng, (pool,) = np.random.default_rng(0), config_of(jr.item_buffer(0, 5)).pools
     for _ in range(300):
         members, lanes, length, chunk = rng.integers(1, [3, 4, 12, 15]).tolist()
         head, held = (rng.integers(0, n, (members, lanes)) for n in (length, length + 1))
@@ -23,7 +24,8 @@ def test_exactly_the_chunks_with_a_held_row_are_moved():
             for member, lane in np.ndindex(members, lanes)
             for age in range(held[member, lane])
         }
-        files = tables.TableFiles(Members((members,), None, None), spec, lanes * length, head, held)
+        pool = dataclasses.replace(pool, capacity=lanes * length)
+        files = tables.TableFiles(Members((members,), None, None), pool, head, held)
         assert files.starts(chunk, None) == sorted({row // chunk * chunk for row in rows})
 
 

@@ -1,19 +1,89 @@
-"""How a buffer shows to JAX's pytrees and to flax, and so in a stored train state."""
+"""How a buffer shows to JAX's pytrees, and so to Orbax and other tools that store their leaves.
 
+The leaves' paths, shapes, dtypes and meanings are a stored format, and so is the key made here.
+"""
+
+import copy
 import hashlib
 import json
+import re
 from typing import Any
 
 import jax
-from flax import serialization
 
 from jaxreplay._src.buffers.routing import Router
+from jaxreplay._src.config import BufferConfig, Config
+from jaxreplay._src.storage.table import Table
+
+_LONGEST_KEY = 180  # Orbax may name a file by a leaf's whole path, and names end at 255 bytes.
+_HASH_DIGITS = 12
+# A key leaves these out. Never change one. A config's JSON already leaves out the later options.
+_DEFAULTS = {
+    "n_step": 1,
+    "padding": "zero",
+    "period": 1,
+    "episode_end": None,
+    "within_episode": False,
+    "sampler": "Uniform",
+    "replace": True,
+    "epsilon": 1e-6,
+    "new_priority": "seen",
+    "segments": None,
+}
 
 
 def fingerprint(router: Router) -> str:
-    """A name that only buffers of the same settings, shapes and dtypes share, in any process."""
-    settings = json.dumps(router.config.to_json()["settings"])
-    return f"settings_{hashlib.sha256(settings.encode()).hexdigest()[:16]}"
+    """A name that only buffers of the same settings, leaves and layout share, in any process.
+
+    It starts with the settings in words, so that a person can read them in another tool's error.
+    """
+    names, pools = router.config.names, list(map(_settings, router.config.pools))
+    layouts = [_layout(core.table) for core in router.cores]
+    digest = hashlib.sha256(json.dumps([names, pools, layouts], sort_keys=True).encode())
+    common = {key: x for key, x in pools[0].items() if all(own.get(key) == x for own in pools)}
+    words = ["mixture"] * bool(names) + _words(common)
+    for name, own in zip(names, pools, strict=False):
+        words += ["pool", name, *_words({key: own[key] for key in own.keys() - common.keys()})]
+    text = re.sub(r"[^A-Za-z0-9]+", "_", "_".join(words))[: _LONGEST_KEY - _HASH_DIGITS - 1]
+    return f"{text}_{digest.hexdigest()[:_HASH_DIGITS]}"
+
+
+def _settings(pool: Config) -> dict[str, Any]:
+    return _without_defaults(BufferConfig((pool,)).to_json()["settings"])
+
+
+def _without_defaults(settings: dict[str, Any]) -> dict[str, Any]:
+    own = {key: x for key, x in settings.items() if (key, x) not in _DEFAULTS.items()}
+    if not any(own.get("frame_stack", ())):
+        own.pop("frame_stack", None)
+    if "members" in own:
+        own["members"] = list(map(_without_defaults, own["members"]))
+    return own
+
+
+def _words(value: Any) -> list[str]:
+    """Settings in words. Those that describe leaves would be too long, and only enter the hash."""
+    if isinstance(value, list):
+        return [word for x in value for word in _words(x)]
+    if isinstance(value, float):  # 0.01 is "0p01", and 1e-05 is "1em05".
+        return [str(value).replace(".", "p").replace("-", "m")]
+    if not isinstance(value, dict):
+        return [str(value)]
+    words = [value.get("storage", "")]
+    for key in sorted(value.keys() - {"storage", "state", "params", "sampler", "members"}):
+        words += [] if key.startswith("leaf ") else [key, *_words(value[key])]
+    members = [{"sampler": "Uniform"} | x for x in value.get("members", ())]
+    return [*words, value.get("sampler", ""), *_words(members)]
+
+
+def _layout(table: Any) -> Any:
+    """Where each leaf lies in the table's arrays. A TPU lays them out otherwise."""
+    if not isinstance(table, Table):  # A stand-in for a table is never stored.
+        return None
+    return [
+        [x.carrier.name, x.pieces, [[part.leaf for part in parts] for _, parts, _ in x._runs()]]
+        for x in table.blocks
+    ]
 
 
 def register(cls: Any) -> None:
@@ -28,20 +98,6 @@ def register(cls: Any) -> None:
         lambda known, children: cls(*children, known),
         lambda x: ([x._router], x._fingerprint),
     )
-
-    def from_state_dict(buffer: Any, state: dict[str, Any]) -> Any:
-        if (saved := state.get(buffer._fingerprint)) is not None:
-            router = serialization.from_state_dict(buffer._router, saved)
-            # flax checks no shapes. A stack of buffers has leading axes beyond the example's.
-            pairs = zip(jax.tree.leaves(router), jax.tree.leaves(buffer), strict=True)
-            if all(x.shape[x.ndim - like.ndim :] == like.shape for x, like in pairs):
-                return buffer._with(router)
-        raise ValueError(
-            f"the saved buffer has other settings, shapes or dtypes than {buffer}, or it is from "
-            f"another release or kind of device. Restore it where and as it was made. To move it "
-            f"on, use jaxreplay.save and load, and to change its settings, jaxreplay.transfer."
-        )
-
-    serialization.register_serialization_state(
-        cls, lambda x: {x._fingerprint: serialization.to_state_dict(x._router)}, from_state_dict
-    )
+    # `copy` would otherwise go through a pickle, which forgets the mesh.
+    cls.__copy__ = lambda x: jax.tree.map(lambda leaf: leaf, x)
+    cls.__deepcopy__ = lambda x, memo: jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), x)

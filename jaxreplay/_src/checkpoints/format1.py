@@ -28,7 +28,7 @@ def open_arrays(folder: Location, settings: Settings) -> dict[str, ArrayFile]:
 
 def _new_names(settings: Settings) -> dict[str, str]:
     """Format 1 numbered the columns of its table, which held a transition's kind too."""
-    fields = [leaf.path.partition(".")[0] for leaf in formats.leaves_of(settings)]
+    fields = [path.partition(".")[0] for path in formats.leaf_paths(settings)]
     names = [f"rows-{i}" for i in range(len(fields))]
     if settings["storage"] == "transitions":
         first, last = (
@@ -44,7 +44,7 @@ def _episodes(arrays: dict[str, ArrayFile], settings: Settings) -> dict[str, np.
     if settings.get("length") != 1 or not settings["episode_end"]:
         return {}
     head, laps = (arrays[f"storage-{name}"].read()[..., None] for name in ("head", "laps"))
-    paths = [leaf.path for leaf in formats.leaves_of(settings)]
+    paths = formats.leaf_paths(settings)
     flags = [arrays[f"rows-{paths.index(path)}"].read() != 0 for path in settings["episode_end"]]
     goes_on = ~np.any(flags, 0).reshape(*head.shape[:-1], -1)  # [..., env, position]
     at = np.arange(goes_on.shape[-1])

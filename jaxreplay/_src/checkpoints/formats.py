@@ -1,6 +1,5 @@
 """The names in a checkpoint, and their meanings. docs/checkpoint_format.md describes them."""
 
-import re
 from typing import Any
 
 from jaxreplay._src import state
@@ -10,27 +9,25 @@ from jaxreplay._src.inputs.spec import Leaf, Spec
 Settings = dict[str, Any]  # flat, with JSON values
 VMAPPED = "the vmapped axes"
 
-# These are written only where they differ from their defaults, which older files imply.
-_DEFAULTS = {
-    "keep_final_obs": False,
-    "align": "time",
-    "evict": "oldest",
-    "by": None,
-    "priority_from": "max",
-    "autoreset": None,
-}
+
+def manifest_of(buffer: Buffer) -> dict[str, Any]:
+    """The part of a manifest that describes the buffer: its config, and the axes of a stack."""
+    described = state.config_of(buffer).to_json()
+    axes = list(state.Members.of(buffer).vmapped_axes)
+    return described | {"settings": {VMAPPED: axes} | described["settings"]}
 
 
-def settings(buffer: Buffer) -> Settings:
-    """What a checkpoint and `like` must agree on."""
-    own = state.config_of(buffer).to_json()["settings"]
-    return {VMAPPED: list(state.Members.of(buffer).vmapped_axes)} | own
+def differences(saved: Settings, like: Buffer) -> dict[str, tuple[Any, Any]]:
+    """The saved value and that of `like`, for each setting in which they differ."""
+    own = dict(saved)
+    axes = own.pop(VMAPPED), list(state.Members.of(like).vmapped_axes)
+    return ({} if axes[0] == axes[1] else {VMAPPED: axes}) | state.config_of(like).differences(own)
 
 
 def by_pool(settings: Settings) -> dict[str, Settings]:
     """Each pool's settings, under the prefix of its arrays' names."""
     if settings["storage"] != "mixture":
-        return {"": {key: x for key, x in settings.items() if key != VMAPPED}}
+        return {"": settings}
     heads = [f"pool {name!r}, " for name in settings["pools"]]
     return {
         f"pools-{i}-": {k.removeprefix(head): x for k, x in settings.items() if k.startswith(head)}
@@ -38,32 +35,18 @@ def by_pool(settings: Settings) -> dict[str, Settings]:
     }
 
 
-def leaves_of(settings: Settings) -> list[Leaf]:
-    """The leaves of one pool's example, with their dtypes as names."""
-    leaves: list[Leaf] = []
-    while (spelled := settings.get(f"leaf {len(leaves)}")) is not None:
-        if not (match := re.fullmatch(r"(?s)(.*): (\S+)\[([\d, ]*)\]", spelled)):
-            raise ValueError(f"the manifest is damaged: {spelled!r} describes no leaf.")
-        path, shape = match[1], tuple(map(int, re.findall(r"\d+", match[3])))
-        leaves.append(Leaf("" if path == "the example" else path, shape, match[2]))
-    return leaves
+def leaf_paths(settings: Settings) -> list[str]:
+    """The paths of the leaves of one pool's example, in the order of their numbers."""
+    count = sum(key.startswith("leaf ") for key in settings)
+    return [Leaf.parse(settings[f"leaf {i}"]).path for i in range(count)]
 
 
-def row_names(stored: Spec, settings: Settings) -> list[str]:
-    """For each leaf of the table, the array that holds it: the number is that of its setting."""
-    paths: list[str | None] = [leaf.path for leaf in leaves_of(settings)]
+def row_names(stored: Spec, settings: Settings, pool: int) -> list[str]:
+    """For each leaf of a pool's table, the array that holds it, which has its setting's number."""
+    prefix, own = list(by_pool(settings).items())[pool]
+    paths: list[str | None] = [*leaf_paths(own)]
     names = []
     for leaf in stored.leaves:
-        names.append(f"rows-{(i := paths.index(leaf.path))}")
-        paths[i] = None  # a key with a dot can make two paths alike
+        names.append(f"{prefix}rows-{(i := paths.index(leaf.path))}")
+        paths[i] = None  # A key with a dot can make two paths alike.
     return names
-
-
-def differences(saved: Settings, wanted: Settings) -> dict[str, tuple[Any, Any]]:
-    """Both values of each setting that differs."""
-
-    def value(settings: Settings, key: str) -> Any:
-        return settings.get(key, _DEFAULTS.get(key.rpartition(", ")[2]))
-
-    differing = (key for key in saved | wanted if saved.get(key) != wanted.get(key))
-    return {key: (value(saved, key), value(wanted, key)) for key in differing}

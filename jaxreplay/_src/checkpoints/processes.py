@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.rows import Members
+from jaxreplay._src.state import Members
 
 _LONGEST = 64  # bytes in a string that is gathered
 

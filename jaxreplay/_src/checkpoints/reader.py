@@ -8,9 +8,8 @@ from typing import Any, Self, TypeVar
 import jax
 import numpy as np
 
-from jaxreplay._src.buffers import rows as engine
+from jaxreplay._src import state
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.rows import Members, State
 from jaxreplay._src.checkpoints import arrays, folders, format1, formats, gammas
 from jaxreplay._src.checkpoints.arrays import ArrayFile
 from jaxreplay._src.checkpoints.folders import Manifest
@@ -19,9 +18,10 @@ from jaxreplay._src.checkpoints.locations import Location, PathLike
 from jaxreplay._src.checkpoints.processes import Team
 from jaxreplay._src.checkpoints.rebuild import rebuild
 from jaxreplay._src.checkpoints.tables import TableFiles
-from jaxreplay._src.checkpoints.writer import Notes, exported
+from jaxreplay._src.checkpoints.writer import Notes
 from jaxreplay._src.progress import progress
-from jaxreplay._src.xla.arrays import from_key_bits
+from jaxreplay._src.state import Members
+from jaxreplay._src.xla.arrays import from_key_bits, key_bits
 
 B = TypeVar("B", bound=Buffer)
 T = TypeVar("T")
@@ -64,15 +64,15 @@ class Checkpoint:
         return None if None in sizes else sum(sizes)
 
     def rebuilt(self, inert: bool = False) -> Buffer:
-        """The abstract buffer. If `inert`, a stand-in for a `Custom` lets its arrays be read.
+        """The abstract buffer. A `Custom` sampler is refused, unless `inert`.
 
-        That stand-in has its states as tuples of leaves, and gives every new example the mass 0.
+        It then has no functions, and its states are tuples of leaves, but its arrays can be read.
         """
         return rebuild(self.root, self.manifest, inert)
 
     def differences(self, like: Buffer) -> dict[str, tuple[Any, Any]]:
         """The saved value and that of `like`, for each setting in which they differ."""
-        return formats.differences(self.settings, formats.settings(like))
+        return formats.differences(self.settings, like)
 
     def check(self, like: Buffer) -> None:
         """Refuse a buffer of other settings, or of another gamma."""
@@ -89,9 +89,7 @@ class Checkpoint:
         self.check_gamma(like)
 
     def check_gamma(self, like: Buffer) -> None:
-        for pool, wanted in enumerate(engine.gammas(like)):
-            if wanted is not None:
-                gammas.check(self.array("storage-gamma", pool), wanted, like, pool)
+        gammas.check(like, lambda pool: self.array("storage-gamma", pool))
 
     # Reading onto the host
 
@@ -142,29 +140,25 @@ class Checkpoint:
 
     def load(self, like: B) -> B:
         """The saved buffer, placed as `like` is. Shapes are checked before any memory is taken."""
-        likes = engine.tables(like)
+        likes = state.tables(like)
         tables = [self._table(like, pool, self._files) for pool in range(len(likes))]
         rest = self.bookkeeping(like)
         loaded = [
             table.load(own, files, self._chunk(table, files))
             for own, (table, files) in zip(likes, tables, strict=True)
         ]
-        return engine.with_tables(rest, loaded)
+        return state.with_tables(rest, loaded)
 
     def bookkeeping(self, like: B) -> B:
         """The saved buffer with None for its tables, placed as `like` is."""
-        members, bare = Members.of(like), engine.with_tables(like, [None] * len(self._prefixes))
-
-        def present(prefix: str, wanted: dict[str, Any]) -> State:
-            """An array that came with a later release may be absent, and then has a default."""
-            return {
-                name: self._files[prefix + name].expect(x).all_stored().onto(members.sharding, x)
-                for name, x in wanted.items()
-                if prefix + name in self._files
-            }
-
-        wanted, shared = exported.eval_shape(members, bare)
-        return restored(bare, list(map(present, self._prefixes, wanted)), present("", shared))
+        sharding = Members.of(like).sharding
+        # An array that came with a later release may be absent, and then has a default.
+        found = {
+            name: self._files[name].expect(x).all_stored().onto(sharding, x)
+            for name, x in stored_types(like).items()
+            if name in self._files
+        }
+        return restored(like, found)
 
     @property
     def _prefixes(self) -> list[str]:
@@ -195,11 +189,10 @@ class Checkpoint:
         self, like: Buffer, pool: int, files: dict[str, ArrayFile]
     ) -> tuple[TableFiles, dict[int, ArrayFile]]:
         """A pool's table, and the file of each of its leaves that has any bytes."""
-        own, prefix = engine.settings(like)[pool], self._prefixes[pool]
-        saved = formats.by_pool(self.settings)[prefix]
+        config = state.config_of(like).pools[pool]
         cursors = (self.array(f"storage-{name}", pool) for name in ("head", "held"))
-        table = TableFiles(Members.of(like), own.stored, own.capacity, *cursors)
-        names = [prefix + name for name in formats.row_names(own.stored, saved)]
+        table = TableFiles(Members.of(like), config, *cursors)
+        names = formats.row_names(config.stored, self.settings, pool)
         for i in table.each:
             self._file(names[i]).expect(table.array(i, table.rows))
         return table, {i: files[names[i]] for i in table.each}
@@ -211,20 +204,28 @@ class Checkpoint:
         return files[min(files)].chunk[len(table.members.axes)]
 
 
-def restored(bare: B, states: list[State], shared: State) -> B:
-    """A buffer without tables, placed as `bare` is, from arrays such as `exported` gives."""
-    members = Members.of(bare)
-    types, _ = jax.eval_shape(lambda x: engine.export(x, members), bare)
+def stored_types(like: Buffer) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shapes and dtypes of a buffer's logical arrays but the rows, with keys as their bits."""
+    return jax.eval_shape(lambda x: jax.tree.map(key_bits, x), _types(like))
 
-    def restore(states: list[State], shared: State) -> B:
-        pairs = zip(states, types, strict=True)
-        states = [{k: from_key_bits(x, of[k].dtype) for k, x in own.items()} for own, of in pairs]
+
+def restored(like: B, arrays: state.Arrays) -> B:
+    """A buffer without tables, placed as `like` is, from arrays of its `stored_types`."""
+    bare, members, types = state.with_tables(like, None), Members.of(like), _types(like)
+
+    def restore(arrays: state.Arrays) -> B:
+        arrays = {name: from_key_bits(x, types[name].dtype) for name, x in arrays.items()}
         try:
-            return engine.restore(bare, members, states, shared)
+            return state.from_arrays(bare, arrays, members)
         except KeyError as error:
             raise ValueError(f"the checkpoint is damaged: it lacks the array {error}.") from error
 
-    return jax.jit(restore, out_shardings=members.placements(bare))(states, shared)
+    return jax.jit(restore, out_shardings=members.placements(bare))(arrays)
+
+
+def _types(like: Buffer) -> state.Arrays:
+    members = Members.of(like)
+    return jax.eval_shape(lambda x: state.to_arrays(x, members), state.with_tables(like, None))
 
 
 def reading(path: PathLike, read: Callable[[Checkpoint], T], team: Team | None = None) -> T:

@@ -13,17 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._src.buffers import rows as engine
+from jaxreplay._src import state
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.rows import Members, Table
 from jaxreplay._src.checkpoints import arrays
 from jaxreplay._src.checkpoints.arrays import ArrayFile
 from jaxreplay._src.checkpoints.locations import Location
+from jaxreplay._src.config import Config
 from jaxreplay._src.inputs.spec import Leaf, Shape, Spec
 from jaxreplay._src.progress import progress
+from jaxreplay._src.state import Members, Table
 from jaxreplay._src.xla.arrays import ceil_div, from_key_bits, iota, key_bits, only
 
-CHUNK_BYTES = 2**24
 _SMALL_CHUNK_BYTES = 2**18
 
 # `(pool, start, n)` gives the table's leaves for `n` rows, each `[*members, n, ...]`. Past the end
@@ -37,11 +37,9 @@ class TableFiles:
     `head` and `held` are the cursors of all its lanes, `[*members]` or `[*members, lanes]`.
     """
 
-    def __init__(
-        self, members: Members, spec: Spec, rows: int, head: np.ndarray, held: np.ndarray
-    ) -> None:
-        self.members, self.spec, self.rows = members, spec, rows
-        self._each_row = list(map(_row, spec.leaves))
+    def __init__(self, members: Members, pool: Config, head: np.ndarray, held: np.ndarray) -> None:
+        self.members, self.spec, self.rows = members, pool.stored, pool.capacity
+        self._each_row = list(map(_row, self.spec.leaves))
         self.each = {i: row for i, row in enumerate(self._each_row) if row.size}
         lanes = math.prod(head.shape[len(members.axes) :])
         self._head, self._held = (x.reshape(-1, lanes).astype(np.int64) for x in (head, held))
@@ -61,8 +59,7 @@ class TableFiles:
     def best_chunk(self) -> int:
         """How many rows a chunk should have."""
         row_bytes = sum(x.size * x.dtype.itemsize for x in (self.array(i, 1) for i in self.each))
-        # The rows are divided evenly, since a short last chunk would be padded to full length.
-        chunk = ceil_div(self.rows, max(1, ceil_div(self.rows * row_bytes, CHUNK_BYTES)))
+        chunk = state.Chunks(self.rows, row_bytes).size
         # A lane that holds little should not cost a large chunk. Each size is a compilation.
         while chunk > max(1, 2 * self._held.max()) and chunk * row_bytes > _SMALL_CHUNK_BYTES:
             chunk = ceil_div(chunk, 4)
@@ -113,7 +110,7 @@ class TableFiles:
 
 def table_reader(buffer: Buffer) -> RowReader:
     """Reads the rows of a buffer's own tables."""
-    members, tables = Members.of(buffer), engine.tables(buffer)
+    members, tables = Members.of(buffer), state.tables(buffer)
     return lambda pool, start, n: _read(members, n, tables[pool], np.int32(start))
 
 

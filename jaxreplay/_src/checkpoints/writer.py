@@ -4,13 +4,11 @@ import contextlib
 import functools
 from typing import Any
 
-import jax
 from jax import Array
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.rows import Members, State
-from jaxreplay._src.checkpoints import arrays, containers, folders, formats
+from jaxreplay._src.checkpoints import arrays, folders, formats
 from jaxreplay._src.checkpoints.arrays import ArrayFile
 from jaxreplay._src.checkpoints.locations import Location, PathLike
 from jaxreplay._src.checkpoints.processes import Team
@@ -29,20 +27,14 @@ def save_rows(path: PathLike, buffer: Buffer, read: RowReader, notes: Notes, qui
     handler that saves may have interrupted the user's own bar, and would wait for its lock forever.
     """
     root, team = Location.of(path, reading=False), Team.of(buffer)
-    pools, settings = rows.settings(buffer), formats.settings(buffer)
-    described = {
-        "settings": settings,
-        "containers": [containers.describe(pool.example) for pool in pools],
-        "notes": notes,
-    } | ({} if pools[0].axis_name is None else {"axis": pools[0].axis_name})
-    members = Members.of(buffer)
-    states, named = exported(members, rows.with_tables(buffer, [None] * len(pools)))
+    config, members = state.config_of(buffer), state.Members.of(buffer)
+    described = formats.manifest_of(buffer) | {"notes": notes}
+    named = {name: key_bits(x) for name, x in state.to_arrays(buffer).items()}
     tables, names = [], []
-    for i, (prefix, own) in enumerate(formats.by_pool(settings).items()):
-        cursors = (team.fetch(states[i][f"storage-{x}"]) for x in ("head", "held"))
-        tables.append(TableFiles(members, pools[i].stored, pools[i].capacity, *cursors))
-        names.append([prefix + x for x in formats.row_names(pools[i].stored, own)])
-        named |= {prefix + name: x for name, x in states[i].items()}
+    for i, pool in enumerate(config.pools):
+        cursors = (team.fetch(named[f"{config.prefix(i)}storage-{x}"]) for x in ("head", "held"))
+        tables.append(TableFiles(members, pool, *cursors))
+        names.append(formats.row_names(pool.stored, described["settings"], i))
 
     with contextlib.ExitStack() as turn:
         with team.together():
@@ -58,13 +50,7 @@ def save_rows(path: PathLike, buffer: Buffer, read: RowReader, notes: Notes, qui
                 folders.commit(root, fresh, [*named, *of_rows], described)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def exported(members: Members, buffer: Buffer) -> tuple[list[State], State]:
-    """The logical arrays but for the rows, with keys as their bits: each pool's, and the rest."""
-    return jax.tree.map(key_bits, rows.export(buffer, members))
-
-
-def _write_whole(folder: Location, named: State) -> None:
+def _write_whole(folder: Location, named: state.Arrays) -> None:
     def create(name: str, x: Array) -> ArrayFile:
         chunk = tuple(min(n, _LONGEST_CHUNK) for n in x.sharding.shard_shape(x.shape))
         return ArrayFile.create(folder / name, x.shape, x.dtype, chunk)

@@ -89,8 +89,8 @@ class Crew:
         self._published = self.version + 1, _copied(jax.tree.map(owned, weights))
 
     def start(self, number: int, restarts: int) -> None:
-        room = self._backlog or _AHEAD * self._chunk
-        life = Life(number, restarts, *self._engine.start(number, restarts), room)
+        worker, started = self._engine.start(number, restarts)
+        life = Life(number, restarts, worker, started, self._backlog or _AHEAD * self._chunk)
         self.lives = [*self.lives, life]
         self._ask(life)
 

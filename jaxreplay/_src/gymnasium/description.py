@@ -129,7 +129,8 @@ def _is_stacked(env: Any, space: gymnasium.Space) -> bool:
     """A wrapper that has changed the observations' shape since may have taken the stacks apart."""
     base = env.unwrapped
     if _is_atari(env):
-        return space.shape == base.single_observation_space.shape and space.shape[0] > 1
+        stacks = base.single_observation_space.shape
+        return space.shape == stacks and stacks[0] > 1
     return any(
         isinstance(x, gymnasium.wrappers.FrameStackObservation)
         and x.stack_size > 1

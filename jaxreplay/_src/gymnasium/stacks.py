@@ -21,7 +21,7 @@ class Stacker:
         self._frames: dict[int, list[np.ndarray]] = {}  # of each stacked leaf, oldest first
         self.space = env.obs_space
         if any(self._counts):
-            counts = self._structure.unflatten(self._counts)
+            counts = jax.tree.unflatten(self._structure, self._counts)
             self.space = spaces.stacked(env.obs_space, counts, config.padding)
 
     def push(self, obs: Any, copy: PyTree, starts: np.ndarray, idle: Any = None) -> Any:
@@ -52,5 +52,5 @@ class Stacker:
         def shown(space: Any, name: str, value: Any, stack: np.ndarray | None) -> Any:
             return value if stack is None else stack
 
-        stacks = self._structure.unflatten(stacks)
+        stacks = jax.tree.unflatten(self._structure, stacks)
         return spaces.over(shown, self._env.obs_space, "obs", obs, stacks)

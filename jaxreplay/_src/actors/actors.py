@@ -126,11 +126,6 @@ class Actors:
         learner may not draw, it raises `EOFError`.
         """
         rows = arguments.integer(rows, "rows", 0)
-        if self._error is None and self._was_refilled:
-            self._error = RuntimeError(
-                "the memory was loaded or transferred into while its actors ran, so their episodes "
-                "are gone. Do that before you start the Actors."
-            )
         self._check()
         if self._steps_at_first is not None and self._ratio is None:
             for _ in range(self._crew.count_arrived()):
@@ -211,6 +206,11 @@ class Actors:
 
     def _check(self) -> None:
         """Deal with actors that have been silent for too long, and raise what has gone wrong."""
+        if self._error is None and self._was_refilled:
+            self._error = RuntimeError(
+                "the memory was loaded or transferred into while its actors ran, so their episodes "
+                "are gone. Do that before you start the Actors."
+            )
         # A learner that was away, compiling or saving, may have kept the actors from running.
         now = time.monotonic()
         seconds, self._looked = min(now - self._looked, self._timeout / 5), now
@@ -251,7 +251,8 @@ class Actors:
 
     def _go_on(self, life: Life) -> None:
         """Store an actor's oldest chunk, and deal with its end if that was its last."""
-        if life not in self._crew.lives:  # by a signal handler that has called `close`
+        # During a wait, a signal handler may have closed the actors, or loaded the memory.
+        if life not in self._crew.lives or self._was_refilled:
             return None
         try:
             failure = self._store(life, request := life.unstored[0])

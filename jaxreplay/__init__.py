@@ -10,6 +10,7 @@ from jaxreplay._src.checkpoints import train_states as _train_states  # noqa: F4
 from jaxreplay._src.checkpoints.checkpoint import load, save
 from jaxreplay._src.constructors import item_buffer, sequence_buffer, transition_buffer
 from jaxreplay._src.data.datasets import from_dataset
+from jaxreplay._src.data.episodes import episodes
 from jaxreplay._src.data.transfer import transfer
 from jaxreplay._src.frames import FrameHistory, frame_history
 from jaxreplay._src.hindsight import hindsight
@@ -44,6 +45,7 @@ __all__ = [
     "Transition",
     "Uniform",
     "add",
+    "episodes",
     "frame_history",
     "from_dataset",
     "hindsight",

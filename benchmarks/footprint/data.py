@@ -6,6 +6,8 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -68,6 +70,30 @@ def transferring(rows: int = 5_000_000) -> bool:
     return moved.size == source.size and grown < 2 * nbytes(target)
 
 
+def exporting(rows: int = 500_000) -> bool:
+    """`episodes` of two stores, of which one is ten times as large. NumPy's arrays are traced."""
+    seconds, peaks = [], []
+    for steps in rows, 10 * rows:
+        buffer = jaxreplay.from_dataset(half_cheetah(steps))
+
+        def export(buffer: jaxreplay.Buffer = buffer) -> int:
+            return sum(len(episode["rewards"]) for episode in jaxreplay.episodes(buffer))
+
+        assert export() == steps
+        seconds.append(min(timeit.repeat(export, number=1, repeat=3)))
+        tracemalloc.start()
+        export()
+        peaks.append(tracemalloc.get_traced_memory()[1] / 1e6)
+        tracemalloc.stop()
+    _, grown = with_peak(export)
+    print(
+        f"episodes of {rows:,} steps in {seconds[0]:.2f} s and {peaks[0]:.0f} MB of arrays; ten "
+        f"times as many take {seconds[1] / seconds[0]:.1f} times as long, and {peaks[1]:.0f} MB. "
+        f"The process grew by {grown / 1e6:.0f} MB; targets 12 times, and no more memory."
+    )
+    return seconds[1] < 12 * seconds[0] and peaks[1] < 1.1 * peaks[0]
+
+
 def streaming(gibibytes: float, folder: Path) -> bool:
     """Frames in a mapped file go into a memory on disk, in turns with copies of that file."""
     steps = int(gibibytes * 2**30 / 84**2)
@@ -107,5 +133,5 @@ if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     with tempfile.TemporaryDirectory(dir=".") as folder:
         met = [streaming(parser.parse_args().gibibytes, Path(folder))]
-    met += [loading(10**6), loading(10**7), transferring()]
+    met += [loading(10**6), loading(10**7), transferring(), exporting()]
     sys.exit(0 if all(met) else "a target was missed")

@@ -166,6 +166,13 @@ def read_rows(buffer: Buffer, pool: int, rows: Any) -> list[Array]:
     return Members.of(buffer).vmapped(read)(buffer, rows)
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def read_steps(buffer: Buffer, pool: int, leaves: tuple[int, ...], rows: Any) -> Any:
+    """`read_rows` of some `leaves`, and the "kind" and "depth" of those rows, where they exist."""
+    read = functools.partial(moving.read_steps, leaves=leaves)
+    return buffer._router.survey(read, rows, pool=pool)
+
+
 def mapped_rows(buffer: Buffer, pool: int, rows: Any, fn: Any, args: Any) -> tuple[Arrays, Array]:
     """One chunk of `map_data`, without shards: the new values by path, and the rows to write."""
     return buffer._router.cores[pool].mapped(rows, args, fn)

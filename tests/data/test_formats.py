@@ -165,6 +165,7 @@ def follow(data, condition, **options):
     return options | call
 
 
+DEMOS = {"layout": "demos"}
 AS_ADVISED = {"observations": "observation", "actions": "action", "rewards": "reward"}
 
 
@@ -175,6 +176,7 @@ def test_a_dummy_first_row():
     for more, columns in ({"discount": [1, 1, 1, 0]}, {}), (types, {"terminals": "is_terminal"}):
         data, options = [episode | more], {"layout": "episodes", "columns": AS_ADVISED | columns}
         assert loaded(data, **follow(data, "led to", n_step=1, **options)) == right
+        assert loaded(data, **follow(data, "led to", n_step=1, **options | DEMOS)) == right
     dreamer = renamed([episode | types], "observation", "image")
     assert loaded(dreamer, **follow(dreamer, "led to", n_step=1)) == right
     with pytest.raises(ValueError, match="neither 'discount' nor 'is_terminal'"):

@@ -13,11 +13,23 @@ from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage.lanes import Lanes, NewRows
 from jaxreplay._src.structures.ring import Kept
-from jaxreplay._src.xla.arrays import iota, key_bits, only, saturating_add
+from jaxreplay._src.xla.arrays import iota, key_bits, only, saturating_add, take
 
 
 def read(core: Core, rows: Array) -> list[Array]:
     return list(map(key_bits, jax.tree.leaves(core.table.read(rows))))
+
+
+def read_steps(
+    core: Core, rows: Array, leaves: tuple[int, ...]
+) -> tuple[list[Array], dict[str, Array]]:
+    assert isinstance(core.layout, Lanes)
+    found, episodes, marks = read(core, rows), core.layout.episodes, {}
+    if episodes.marks is not None:
+        marks["kind"] = episodes.marks.kind(rows).astype(jnp.uint8)
+    if episodes.depth is not None:
+        marks["depth"] = take(episodes.depth, rows)
+    return [found[i] for i in leaves], marks
 
 
 def append(

@@ -116,6 +116,12 @@ class Checkpoint:
             for i in (range(len(table.spec.leaves)) if leaves is None else leaves)
         ]
 
+    def marks(self, pool: int, rows: np.ndarray, member: tuple[int, ...]) -> dict[str, np.ndarray]:
+        """The "kind" and "depth" of some of a member's rows, as far as the pool has them."""
+        files = {x: f"{self._prefixes[pool]}storage-{x}" for x in ("kind", "depth")}
+        cached = self._cached_files
+        return {x: cached[name].take(member, rows) for x, name in files.items() if name in cached}
+
     def chunks(self, like: Buffer, pool: int) -> Iterator[tuple[int, list[np.ndarray]]]:
         """For each chunk with a held row, its first row and the leaves of `like`'s table there."""
         table, files = self._table(like, pool, self._files)
@@ -174,10 +180,14 @@ class Checkpoint:
         return arrays.open_all(folder, names, cached=False)
 
     @functools.cached_property
+    def _cached_files(self) -> dict[str, ArrayFile]:
+        if self.format == 1:  # whose files are always cached
+            return self._files
+        return arrays.open_all(self.root / self.manifest["folder"], list(self._files), cached=True)
+
+    @functools.cached_property
     def _cached_tables(self) -> list[tuple[TableFiles, dict[int, ArrayFile]]]:
-        files, like = self._files, self.rebuilt(inert=True)
-        if self.format != 1:  # whose files are always cached
-            files = arrays.open_all(self.root / self.manifest["folder"], list(files), cached=True)
+        files, like = self._cached_files, self.rebuilt(inert=True)
         return [self._table(like, pool, files) for pool in range(len(self._prefixes))]
 
     def _file(self, name: str) -> ArrayFile:

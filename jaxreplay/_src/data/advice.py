@@ -11,9 +11,9 @@ import jax
 
 from jaxreplay._src.data.columns import Columns, Lacking, Reading, Unclear, numeric
 from jaxreplay._src.data.containers import as_group, read, walk
-from jaxreplay._src.data.layouts import LAYOUTS
+from jaxreplay._src.data.layouts import ENDS, LAYOUTS
 from jaxreplay._src.data.lookalikes import BOUNDED, Lookalike, absent_roles, are_flags, lookalikes
-from jaxreplay._src.data.reader import Part, read_part
+from jaxreplay._src.data.reader import Part, may_begin_with_dummy, read_part
 
 # What other libraries call the columns that values cannot identify. These only go into advice.
 _OTHER_NAMES = {
@@ -95,6 +95,8 @@ def _refusal(data: Columns, fault: Unclear) -> ValueError:
     if calls:  # Such a layout knows what the columns mean, so only ignoring one is another reading.
         readings = [x for x in readings if not any(x.columns.values())]
     calls += [(x.condition, call(None, data.naming.columns | dict(x.columns))) for x in readings]
+    if "is_last" in data.table and not data.is_member:
+        calls.insert(0, ("they are RLDS's or Dreamer's", "a list of their episodes"))
     if groups and not data.has("actions"):
         calls = [(f"{groups[0]!r} holds the episodes", "that group, with layout='episodes'")]
     return ValueError(" ".join([message, *(f"If {when}, pass {how}." for when, how in calls)]))
@@ -122,7 +124,9 @@ def _repairs(data: Columns, fault: Lacking) -> list[Reading]:
         named = " and ".join(f"{path!r} {_MEANINGS[x]}" for x, path in guesses.items())
         return [Reading(named.replace("'...'", "one of them"), guesses)]
     try:
-        found = list(lookalikes(data, fault.roles))[:4]
+        # One flag often stands for both kinds of end.
+        also = ["timeouts"] * (role == "terminals" and not data.has(*ENDS))
+        found = list(lookalikes(data, [*fault.roles, *also]))[:4]
     except (TypeError, ValueError):
         found = []
     if found:
@@ -181,6 +185,7 @@ def has_rewards(part: Part) -> bool:
 def demonstrations(data: Columns) -> tuple[str, str]:
     """The condition and the call for RLDS's episodes whose last row is a step too."""
     own = {x: data.paths[x] for x in ("observations", "actions", "rewards")}
+    own |= {x: None for x in LAYOUTS["demos"].foreign if x in data.table and not data.has_steps}
     return "that last row is a real step, as in Open X's files", call("demos", own)
 
 
@@ -194,9 +199,8 @@ def _is_plausible(data: Columns) -> bool:
             return has_marks and "terminals" in data.table
         case "lerobot":
             return isinstance(data.paths["observations"], dict) and "action" in data.table
-        case "drq":  # No action led to the first observation.
-            first = [read(x, slice(1)).any() for x in jax.tree.leaves(data.get("actions"))]
-            return not data.has_steps and not any(first)
+        case "drq":
+            return may_begin_with_dummy(data)
         case "rlds":
             return data.has_steps or "is_last" in data.table
         case "demos":  # Flags would say that some episodes do not terminate.

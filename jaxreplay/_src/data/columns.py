@@ -50,6 +50,8 @@ class Naming:
     """The arguments of `from_dataset` that say what the columns mean."""
 
     def __init__(self, layout: Layout, columns: Mapping[str, PyTree], extras: list[str]) -> None:
+        if not isinstance(columns, Mapping):
+            raise TypeError(f"columns must be a dict from the layout's names, got {columns!r}.")
         self.layout, self.columns, self.extras = layout, dict(columns), extras
         # A key is a role or the layout's name for one. The name counts first.
         roles = {x: x for x in [*extras, *ROLES]}
@@ -77,8 +79,7 @@ class Naming:
                 own = [x for x in fnmatch.filter(map(str, table), name) if x not in self.ignored]
                 stem = name[:-1]
                 return {x.removeprefix(stem): x for x in own if not x.endswith("_is_pad")} or None
-            is_there = name in table or any(str(x).startswith(f"{name}/") for x in table)
-            if is_there and name not in self.ignored:
+            if name not in self.ignored and find(table, name) is not None:
                 return name
         return None
 

@@ -108,6 +108,7 @@ LAYOUTS = {
             last_row="either",
             terminator="every end",
             others=(*_ROBOMIMIC, *_STEP_TYPES, "is_terminal", "discount"),
+            foreign=("discount", *_STEP_TYPES),
         ),
         Layout(
             "lerobot",

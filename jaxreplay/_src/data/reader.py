@@ -101,12 +101,14 @@ def read_part(data: Columns) -> Part:
 
 def _require_roles(data: Columns) -> None:
     layout = data.layout
-    for name in layout.foreign:
-        if name in data.table and name not in data.naming.ignored:
-            raise Unclear(
-                f"has {name!r}, so its rows may not mean what layout={layout.name!r} takes them to",
-                Reading("they do, and every row is a real step", {name: None}),
-            )
+    foreign = [x for x in layout.foreign if x in data.table and x not in data.naming.ignored]
+    # Open X's demonstrations have such names too, but they begin with a real action.
+    if foreign and (layout.terminator != "every end" or may_begin_with_dummy(data)):
+        raise Unclear(
+            f"has {' and '.join(map(repr, foreign))}, which layout={layout.name!r} does not know. "
+            f"Other layouts do, and read the same rows otherwise",
+            Reading("every row is a real step, as this layout takes it", dict.fromkeys(foreign)),
+        )
     for role in ("observations", "actions", *layout.required):
         is_end = role == "timeouts" and data.has(*ENDS)
         is_vital = role in ("observations", "actions")
@@ -131,6 +133,12 @@ def _require_roles(data: Columns) -> None:
     elif not data.has("next_observations"):
         fault = "has neither 'timeouts' nor 'next_observations' to show where time limits fell"
         raise Lacking(fault, "timeouts", "episode_ids", "episode_ends", "next_observations")
+
+
+def may_begin_with_dummy(data: Columns) -> bool:
+    """Whether the first action is zeros, as in the files whose first row stands for the reset."""
+    actions = jax.tree.leaves(data.get("actions"))
+    return not data.has_steps and not any(read(x, slice(1)).any() for x in actions)
 
 
 def _terminals(data: Columns, rows: int, n: int) -> np.ndarray:

@@ -138,9 +138,10 @@ def _is_step(member: Any, second: Callable[[], Any], naming: Naming) -> bool:
         return next((x.shape for x in found if x is not None), None)
 
     obs, action, reward = map(shape, ("observations", "actions", "rewards"))
-    if () in (obs, action, reward) or None in (obs, action) or (reward and reward[0] != 1):
+    if obs is None or action is None:  # That is an error, whose advice should suit the data.
+        return any(np.isscalar(table.get(name)) for name in ("rewards", "reward", "rew"))
+    if () in (obs, action, reward) or (reward and reward[0] != 1):
         return () in (obs, action, reward)
-    assert obs and action
     spare = naming.layout.last_row == "either"
     if not 0 <= obs[0] - action[0] <= spare or (reward and action[0] != 1):
         return True

@@ -46,7 +46,7 @@ def transfer(
         >>> large.add(4).peek(3).data.tolist()
         [2, 3, 4]
     """
-    old, new = _checked(source, "source"), _checked(target, "target")
+    old, new = real_buffer(source, "source"), real_buffer(target, "target")
     if source is target and isinstance(source, ReplayMemory):
         raise ValueError("source and target are the same memory. Transfer its snapshot() instead.")
     pools = _target_pools(old, new, pool)
@@ -66,7 +66,7 @@ def transfer(
         return target if is_memory else sink.buffer
 
 
-def _checked(buffer: Any, name: str) -> Buffer:
+def real_buffer(buffer: Any, name: str) -> Buffer:
     """The buffer, or a memory's abstract one."""
     if isinstance(buffer, ReplayMemory):
         return access.like(buffer)
@@ -74,11 +74,11 @@ def _checked(buffer: Any, name: str) -> Buffer:
         raise TypeError(f"{name} must be a buffer or a ReplayMemory, got {type(buffer).__name__}.")
     leaves = jax.tree.leaves(buffer)
     if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in leaves):
-        raise TypeError(f"{name} must have real contents. Call transfer outside jit and vmap.")
+        raise TypeError(f"{name} must have real contents. Make this call outside jit and vmap.")
     if not all(getattr(x, "is_fully_addressable", True) for x in leaves):
         raise ValueError(
-            f"{name} is spread over several processes. Save the source, and load and transfer "
-            f"it in a program of one process."
+            f"{name} is spread over several processes. Save the source, and use its checkpoint in "
+            f"a program of one process."
         )
     return buffer
 

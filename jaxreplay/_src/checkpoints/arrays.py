@@ -28,6 +28,11 @@ def _bits(dtype: DType) -> np.dtype:
     return np.dtype(f"u{dtype.itemsize}") if narrow else dtype
 
 
+def _spec(store: Any) -> Any:
+    """An open key-value store, in the form that every supported TensorStore takes."""
+    return store.spec(retain_context=True)
+
+
 @contextlib.contextmanager
 def _reading(where: Location) -> Iterator[None]:
     try:
@@ -54,7 +59,9 @@ class ArrayFile(NamedTuple):
         }
         spec = {"driver": "zarr3", "metadata": metadata, **_STRICT}
         with failing(f"write to {path}"):
-            return cls(ts.open(spec, kvstore=path.store, create=True, open=True).result(), path)
+            return cls(
+                ts.open(spec, kvstore=_spec(path.store), create=True, open=True).result(), path
+            )
 
     def write(self, x: Array | np.ndarray, at: tuple[slice, ...] = ()) -> list[Any]:
         """Start to write this process's part of `x` to the region `at`. Returns the futures.
@@ -170,8 +177,7 @@ def open_all(folder: Location, names: list[str], cached: bool) -> dict[str, Arra
 def open_format_1(folder: Location) -> dict[str, ArrayFile]:
     """The arrays that Orbax wrote: Zarr 2 in one OCDBT database, in chunks larger than ours."""
     with _reading(folder):
-        base = folder.store.spec(retain_context=True)
-        database = ts.KvStore.open({"driver": "ocdbt", "base": base}).result()
+        database = ts.KvStore.open({"driver": "ocdbt", "base": _spec(folder.store)}).result()
         keys = [key.decode() for key in database.list().result()]
     names = [key.removesuffix("/.zarray") for key in keys if key.endswith("/.zarray")]
     return _open(folder, "zarr", {name: database + f"{name}/" for name in names}, _CACHE_BYTES)
@@ -183,5 +189,7 @@ def _open(
     context = ts.Context({"cache_pool": {"total_bytes_limit": cache_bytes}})
     spec = {"driver": driver, "recheck_cached_data": False, **_STRICT}  # Its files never change.
     with _reading(folder):
-        opening = {x: ts.open(spec, kvstore=stores[x], read=True, context=context) for x in stores}
+        opening = {
+            x: ts.open(spec, kvstore=_spec(stores[x]), read=True, context=context) for x in stores
+        }
         return {x: ArrayFile(future.result(), folder / x) for x, future in opening.items()}

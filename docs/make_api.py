@@ -18,7 +18,7 @@ SECTIONS = {
     "Python loops": ["ReplayMemory", "Actors"],
     "Records": ["Batch", "Index", "Step", "Transition"],
     "Helpers": ["hindsight", "frame_history", "FrameHistory", "pad"],
-    "Data in and out": ["from_dataset", "episodes", "transfer", "save", "load"],
+    "Data in and out": ["from_dataset", "episodes", "transfer", "save", "load", "plot"],
 }
 # A class that users never call shows the example of the function that makes it.
 MAKERS = {"Mixture": jaxreplay.mixture, "FrameHistory": jaxreplay.frame_history}

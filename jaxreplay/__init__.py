@@ -15,6 +15,7 @@ from jaxreplay._src.data.transfer import transfer
 from jaxreplay._src.frames import FrameHistory, frame_history
 from jaxreplay._src.hindsight import hindsight
 from jaxreplay._src.inputs.pad import pad
+from jaxreplay._src.inspection.plot import plot
 from jaxreplay._src.memory.memory import ReplayMemory
 from jaxreplay._src.records import Batch, Index, Step, Transition
 from jaxreplay._src.sampling.base import Sampler
@@ -53,6 +54,7 @@ __all__ = [
     "load",
     "mixture",
     "pad",
+    "plot",
     "sample",
     "save",
     "sequence_buffer",

@@ -25,6 +25,7 @@ LAYERS = [
     "checkpoints",
     "memory flashbax",
     "actors data gymnasium",
+    "inspection",
 ]
 
 

@@ -14,10 +14,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src import constructors
-from jaxreplay._src.buffers import moving
+from jaxreplay._src.buffers import moving, stats
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.dealing import turns_taken as turns_taken
+from jaxreplay._src.buffers.describe import describe as describe
+from jaxreplay._src.buffers.describe import in_units as in_units
 from jaxreplay._src.buffers.members import Members as Members
 from jaxreplay._src.buffers.members import placement as placement
 from jaxreplay._src.buffers.mixture import mixture
@@ -129,6 +131,11 @@ def with_cursors(buffer: B, written: Any, held: Any) -> B:
     for name, x in ("storage-laps", laps), ("storage-head", head), ("storage-held", held):
         arrays[name] = jnp.full_like(arrays[name], x)
     return from_arrays(buffer, arrays)
+
+
+def census(buffer: Buffer, pool: int) -> stats.Census:
+    """The age, probability and priority of each of a pool's slots."""
+    return stats.census(with_tables(buffer, None)._router, pool)
 
 
 def can_draw(buffer: Buffer, pool: int) -> Array:

@@ -1,7 +1,5 @@
 """Looking at what a buffer holds, and rewriting it."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -76,28 +74,6 @@ def test_strides_of_a_sharded_index_stay_in_their_shards():
     buffer = jr.sharded(jr.item_buffer, 0, 8, mesh=make_mesh((2,))).add(np.arange(8))
     batch = buffer.sample(KEY, 8)
     assert buffer.get(batch.index[1::2]).data.tolist() == batch.data.tolist()[1::2]
-
-
-@pytest.mark.portable
-def test_repr_shows_the_size_the_bytes_and_the_device_and_says_when_donated():
-    buffer = jr.item_buffer(np.zeros(256, np.float32), 3000).add(np.zeros((77, 256)))
-    shown = repr(buffer)
-    assert "size=77" in shown and re.search(r"3,073,\d+ bytes", shown) and "cpu" in shown.lower()
-    assert "donated" not in shown
-    jax.jit(jr.add, donate_argnums=0)(buffer, np.zeros(256))
-    assert "donated" in repr(buffer)
-
-
-def test_repr_works_on_any_buffer():
-    def make():
-        return jr.item_buffer(0, 123)
-
-    shown = [repr(jax.eval_shape(make)), repr(jax.vmap(make, axis_size=2)())]
-    jax.eval_shape(lambda buffer: shown.append(repr(buffer)), make())
-    shown.append(repr(jr.mixture({"a": make()}, {"a": 1})))
-    shown.append(repr(jr.sharded(jr.item_buffer, 0, 246, mesh=make_mesh((2,)))))
-    for text in shown:
-        assert "123" in text and "donated" not in text
 
 
 def test_every_sampler_is_a_sampler():

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxreplay._src.buffers import checks, refusals
 from jaxreplay._src.buffers.core import Core
-from jaxreplay._src.buffers.describe import describe, state_of
+from jaxreplay._src.buffers.describe import describe_router
 from jaxreplay._src.buffers.routing import Change, Router, WithStatic
 from jaxreplay._src.buffers.serialization import fingerprint, register
 from jaxreplay._src.buffers.settings import settings_of
@@ -580,7 +580,14 @@ class Buffer:
         return self._apply(Change(op, (args,), pool=position, retraces=True))
 
     def __repr__(self) -> str:
-        return f"{describe(self._router)[:-1]}{state_of(self._router, lambda: self.size)})"
+        return describe_router(self._router)
+
+    def __treescope_repr__(self, path: Any, subtree_renderer: Any) -> Any:
+        """Treescope, which flax installs, would otherwise show the private fields."""
+        from treescope import rendering_parts as parts
+
+        lines = [parts.text(line) for line in repr(self).splitlines()]
+        return parts.build_one_line_tree_node(parts.on_separate_lines(lines), path)
 
     if not TYPE_CHECKING:
 

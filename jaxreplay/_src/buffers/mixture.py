@@ -62,7 +62,8 @@ class Mixture(Buffer):
         )
         if core is None or _settings(core) != _settings(cores[i]):
             raise ValueError(
-                f"pool {name!r} is a {self.pools[name]}, and cannot be replaced by {buffer}."
+                f"pool {name!r} can only be replaced by a later state of itself. It is a\n"
+                f"{self.pools[name]}\nand cannot be replaced by\n{buffer}"
             )
         if _known_gamma(core) != _known_gamma(cores[i]):
             _check_gammas(dict(zip(self.names, cores, strict=True)) | {name: core})

@@ -17,8 +17,8 @@ def settings_of(router: Router) -> Mapping[str, Any]:
     pools = [_of_one_pool(core, len(router.stacked_axes)) for core in router.cores]
     if not router.names:
         return pools[0]
-    shares = _known(router.shares)  # type: ignore[attr-defined]
-    each = [None] * len(pools) if shares is None else map(_known, np.moveaxis(shares, -1, 0))
+    shares = known(router.shares)  # type: ignore[attr-defined]
+    each = [None] * len(pools) if shares is None else map(known, np.moveaxis(shares, -1, 0))
     by_name = (MappingProxyType(dict(zip(router.names, x, strict=True))) for x in (pools, each))
     return MappingProxyType({"kind": "mixture", "pools": next(by_name), "shares": next(by_name)})
 
@@ -26,17 +26,17 @@ def settings_of(router: Router) -> Mapping[str, Any]:
 def _of_one_pool(core: Core, stacked_axes: int) -> Mapping[str, Any]:
     config = core.config
     shard_axis = None if config.axis_name is None else stacked_axes
-    values = jax.tree.map(lambda x: _known(x, shard_axis), core.selector.option_values)
+    values = jax.tree.map(lambda x: known(x, shard_axis), core.selector.option_values)
     found = {"kind": config.storage, "example": config.example.abstract(), **config.arguments()}
     if config.storage == "transitions":
-        found["gamma"] = _known(core.layout.view.gamma, shard_axis)
+        found["gamma"] = known(core.layout.view.gamma, shard_axis)
     found["sampler"] = sampler_of(config.sampler, values)
     if config.axis_name is not None:
         found |= {"shards": config.shards, "axis": config.axis_name}
     return MappingProxyType(found)
 
 
-def _known(x: Any, shard_axis: int | None = None) -> Any:
+def known(x: Any, shard_axis: int | None = None) -> Any:
     """A copy on the host, which outlives a donated buffer, or None if `x` has no value now."""
     if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) or is_key(x.dtype):
         return None

@@ -1,5 +1,6 @@
 """Figures about a buffer's contents, to log."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -11,22 +12,32 @@ from jaxreplay._src.buffers.routing import Router
 
 
 class Census(NamedTuple):
-    """An element for each slot of a core. No data is read for it."""
+    """What is known of each slot without reading any data."""
 
     age: Array  # int32; -1 where the slot is closed
-    probability: Array  # float32, within the core
+    probability: Array  # float32
     priority: Array  # float32
+    held: Array  # int32[lane]: how many rows each lane holds
 
 
-def census(core: Core) -> Census:
+def _census(core: Core) -> Census:
     index, size = core.everything(), jnp.maximum(core.size, 1).astype(jnp.float32)
     probability = core.selector.all_ratios(core.layout.population) / size
-    return Census(core.age(index), probability, core.priorities(index))
+    return Census(
+        core.age(index), probability, core.priorities(index), core.layout.ring.held.ravel()
+    )
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def census(router: Router, pool: int) -> Census:
+    """Of one pool, through all its shards. The probabilities count its share of a batch."""
+    own = router.survey(_census, pool=pool)
+    return own._replace(probability=own.probability * router.share(pool))
 
 
 def _summary(core: Core) -> dict[str, Array]:
     """One core's figures, each with an axis of one along which cores and shards are joined."""
-    (age, probability, priority), size = census(core), core.size.astype(jnp.float32)
+    (age, probability, priority, _), size = _census(core), core.size.astype(jnp.float32)
     figures = {
         "size": size,
         "squares": (probability**2).sum(),

@@ -93,9 +93,10 @@ class Checkpoint:
 
     # Reading onto the host
 
-    def array(self, name: str, pool: int = 0, at: tuple[int, ...] = ()) -> np.ndarray:
-        """One of a pool's logical arrays, or its part `at` some first axes."""
-        part = self._file(self._prefixes[pool] + name).read(tuple(slice(i, i + 1) for i in at))
+    def array(self, name: str, pool: int | None = 0, at: tuple[int, ...] = ()) -> np.ndarray:
+        """One of a pool's logical arrays, or for None the mixture's; or its part `at` some axes."""
+        prefix = "" if pool is None else self._prefixes[pool]
+        part = self._file(prefix + name).read(tuple(slice(i, i + 1) for i in at))
         return part.reshape(part.shape[len(at) :])
 
     def rows(

@@ -1,0 +1,1 @@
+"""Looking inside a buffer, a memory or a checkpoint: `plot`, and the command `jaxreplay`."""

@@ -21,9 +21,9 @@ from benchmarks.compilers.programs import CAPACITY, ENVS, MEMBERS, SAMPLERS, Pro
 from benchmarks.speed.agents import AGENTS
 from benchmarks.speed.reference import Reference
 from benchmarks.speed.samplers import BLEND, CUSTOM, RECENT
-from jaxreplay._src.buffers import rows as buffer_rows
 from jaxreplay._src.memory.draws import Draw
 from jaxreplay._src.memory.programs import Programs
+from jaxreplay._src.state import config_of
 
 KERNELS = {
     "items, uniform": 7,
@@ -64,8 +64,8 @@ def loops_of_a_memory(sampler: jaxreplay.Sampler, device: Any) -> int:
     """How many loops of unknown length its programs have. Each turn of one would block the host."""
     make = programs.as_transitions(items(ENVS), sampler).make
     leaves, structure = jax.tree.flatten(like := jax.eval_shape(make))
-    own = Programs(structure, tuple(buffer_rows.settings(like)), False)
-    form, draw = own.form(0, False, None), Draw(256, "batch", False, False, None, None)
+    own = Programs(structure, config_of(like).pools, False)
+    form, draw = own.form(0, False, None), Draw(256, "batch", False, False, None)
     words, sent, _ = form.joined([])
     words = np.frombuffer(bytes(4 * draw.WORDS) + words, np.uint32)
     update = (

@@ -3,6 +3,7 @@
 Every contender has the same actor and learner, and its buffer starts full.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,8 @@ from benchmarks.common.timing import Contender, looped
 CAPACITY, BATCH, OBS, ACTIONS, HIDDEN, GAMMA = 2**20, 256, 16, 4, 64, 0.99
 _FILL = 2**14
 _SEEN = np.random.default_rng(0).standard_normal((_FILL + 1, OBS), np.float32)
-_ROWS = list(_SEEN[:1025])
+_SEEN[-1] = _SEEN[0]  # One episode goes round and round, so its steps leave no gap.
+_ROWS = list(_SEEN)
 
 Add = Callable[[np.ndarray, Any, float, np.ndarray], Any]  # (obs, action, reward, next_obs)
 
@@ -52,12 +54,13 @@ def _step(params: list[Array], batch: jaxreplay.Batch) -> tuple[list[Array], Arr
 
 
 def _loop(add: Add, learn: Callable[[list[Array]], list[Array]]) -> Contender:
-    rng = np.random.default_rng(0)
+    rng, rows = np.random.default_rng(0), itertools.cycle(range(_FILL))
     shapes = (OBS, HIDDEN), (HIDDEN, ACTIONS)
     params = [jnp.asarray(rng.normal(0, 0.1, shape), jnp.float32) for shape in shapes]
 
-    def step(i: int) -> Any:
+    def step(_: int) -> Any:
         nonlocal params
+        i = next(rows)
         add(_ROWS[i], int(_act(params, _ROWS[i])), 1.0, _ROWS[i + 1])
         params = learn(params)
         return params
@@ -68,7 +71,7 @@ def _loop(add: Add, learn: Callable[[list[Array]], list[Array]]) -> Contender:
 def _adding(add: Add, finish: Callable[[], Any]) -> Contender:
     def run() -> None:
         for i in range(1024):
-            add(_ROWS[i], 1, 1.0, _ROWS[i + 1])
+            add(_ROWS[i], 1, 1.0, _ROWS[(i + 1) % 1024])
         finish()
 
     return Contender(run, 1024)
@@ -143,7 +146,7 @@ def _numpy_ring() -> Contender:
 
 
 def _ours(sampler: jaxreplay.Sampler) -> dict[str, Contender]:
-    memory, add = _memory(sampler)
+    (memory, add), (trained, add_to_trained) = _memory(sampler), _memory(sampler)
 
     def by_hand(params: list[Array]) -> list[Array]:
         batch = memory.sample(BATCH, beta=BETA)
@@ -153,7 +156,9 @@ def _ours(sampler: jaxreplay.Sampler) -> dict[str, Contender]:
         return params
 
     return {
-        "train": _loop(add, lambda params: memory.train(_step, params, BATCH, beta=BETA)[0]),
+        "train": _loop(
+            add_to_trained, lambda params: trained.train(_step, params, BATCH, beta=BETA)[0]
+        ),
         "sample": _loop(add, by_hand),
     }
 

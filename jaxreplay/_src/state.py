@@ -30,6 +30,8 @@ from jaxreplay._src.config import BufferConfig, Config
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.progress import progress
 from jaxreplay._src.records import PyTree
+from jaxreplay._src.storage.bits import from_plain as from_plain
+from jaxreplay._src.storage.bits import plain as plain
 from jaxreplay._src.storage.episodes import OBS_ONLY as OBS_ONLY
 from jaxreplay._src.storage.episodes import ORDINARY as ORDINARY
 from jaxreplay._src.storage.episodes import TERMINAL as TERMINAL

@@ -16,7 +16,7 @@ import jaxreplay as jr
 from jaxreplay._src.xla.compat import one_thread_options
 from tests.support.kinds import Wrapper
 
-STORES = ["device", "host", "files"]
+STORES = ["device", "host", "files", "compressed"]
 KEYED = ("sample", "epoch")
 
 

@@ -1,5 +1,6 @@
 """Whatever a learner, a transform or a signal does, a memory keeps every add that had returned."""
 
+import faulthandler
 import itertools
 import signal
 import tempfile
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 import jaxreplay as jr
+from jaxreplay._src.memory import access
 from tests.memory.support import STORES, signal_at_line
 from tests.memory.test_memory import EXAMPLE, filled, ids, item, learn
 
@@ -80,7 +82,7 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.folder = Path(tempfile.mkdtemp(dir=folder))
         self.memory = jr.ReplayMemory(make, store=store())
-        self.model, self.largest, self.count = {}, 1, 0
+        self.model, self.largest, self.count, self.background = {}, 1, 0, None
 
     def new_ids(self, n):
         return np.arange(self.count, self.count + n)
@@ -142,6 +144,17 @@ class Machine(RuleBasedStateMachine):
             assert saved_ids(self.folder) in (before, list(self.model))
 
     @rule()
+    def save_in_the_background(self):
+        self.check_background_save()
+        self.background = self.memory.save(self.folder / "later", wait=False), list(self.model)
+
+    def check_background_save(self):
+        if self.background:
+            future, wanted = self.background
+            future.result()
+            assert saved_ids(self.folder / "later") == wanted
+
+    @rule()
     def save_and_load(self):
         self.memory.save(self.folder)
         assert saved_ids(self.folder) == list(self.model)
@@ -161,6 +174,7 @@ class Machine(RuleBasedStateMachine):
         assert self.memory.added == self.count
 
     def teardown(self):
+        self.check_background_save()
         self.compare()
 
 
@@ -248,3 +262,19 @@ def test_a_signal_at_a_random_moment_is_followed_by_a_whole_save(tmp_path):
             assert saved_ids(tmp_path) == list(range(memory.added))[-CAPACITY:]
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+@pytest.mark.skipif(not hasattr(faulthandler, "register"), reason="needs POSIX")
+def test_a_handler_that_faulthandler_has_chained_stays(tmp_path):
+    memory, heard = filled(capacity=CAPACITY), []
+    before = signal.signal(signal.SIGUSR1, lambda *_: heard.append(True))
+    with open(tmp_path / "dump", "w") as dump:
+        faulthandler.register(signal.SIGUSR1, dump, all_threads=False, chain=True)
+        try:
+            memory.sample(BATCH)
+            signal.raise_signal(signal.SIGUSR1)
+            access.read(memory, lambda _: signal.raise_signal(signal.SIGUSR1))  # inside a task
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, before)
+    assert len(heard) == (tmp_path / "dump").read_text().count("most recent call first") == 2

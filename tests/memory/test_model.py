@@ -24,6 +24,8 @@ CASES = [
     *(("items", sampler, "device") for sampler in ("distinct", "rank", "segments")),
     ("transitions", "custom_blend", "host"),
     ("sequences", "blend", "files"),
+    ("transitions", "proportional", "compressed"),
+    ("reservoir", "uniform", "compressed"),
     ("scored", "custom", "device"),
     *((kind, "uniform", "host") for kind in ("items", "sequences", "mixture")),
     *((kind, "proportional", "files") for kind in ("transitions", "mixed_transitions")),

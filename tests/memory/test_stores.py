@@ -3,10 +3,14 @@
 import errno
 import functools
 import gc
+import mmap
 import os
 import shutil
+import socket
 import subprocess
 import sys
+import tracemalloc
+import types
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +19,8 @@ import psutil
 import pytest
 
 import jaxreplay as jr
-from jaxreplay._src.memory import stores as chunking
+from jaxreplay._src import state
+from jaxreplay._src.memory import folder, room
 from tests.memory.support import STORES, assert_same
 from tests.support.meshes import make_mesh
 from tests.support.spellings import enable_x64
@@ -67,16 +72,16 @@ def test_large_leaves_stay_off_the_device(store, stores):
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize(("first", "second"), [("device", "files"), ("host", "device")])
+@pytest.mark.parametrize(("first", "second"), [("device", "files"), ("compressed", "device")])
 def test_checkpoints_open_under_any_store(first, second, stores, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunking, "_CHUNK_BYTES", 2000)  # of a snapshot
+    monkeypatch.setattr(state, "CHUNK_BYTES", 2000)  # of a snapshot
     memory, resumed = (jr.ReplayMemory(pixels, store=stores(x)) for x in (first, second))
     run(memory)
     memory.add(steps(np.random.default_rng(1), (2,)))  # still waiting
     memory.save(tmp_path / "saved")
     if first == "device":
         resumed.add(steps(np.random.default_rng(2), (2,)))  # to be replaced
-    resumed.load(tmp_path / "saved")
+    resumed.load(tmp_path / "saved", continue_episodes=True)
     assert resumed.added == memory.added
     assert_same(jr.load(tmp_path / "saved", pixels()).contents(), memory.snapshot().contents())
     assert_same(run(resumed, 4, seed=3), run(memory, 4, seed=3))
@@ -151,6 +156,7 @@ def test_large_leaves_never_visit_the_device_on_the_way_in(monkeypatch):
     step = steps(np.random.default_rng(0), (2,)).replace(truncated=[0, 0], terminated=[0, 0])
     memory.add(step)
     memory.end_episodes(final_obs=step.final_obs)
+    assert len(memory) == 2
     sizes = [x.nbytes for x in arrays]
     assert sizes and not any(x.dtype == FRAME.dtype for x in arrays)
     assert sum(sizes) < 6 * FRAME.nbytes  # the bookkeeping of 16 padded rows, and no more
@@ -292,3 +298,189 @@ def test_nothing_needs_posix(tmp_path, monkeypatch):
     del memory
     gc.collect()
     assert not list(tmp_path.glob("*.rows"))
+
+
+ONE_CORE = """
+import mmap
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import numpy as np, jaxreplay as jr
+items = {name: np.arange(1_700_000, dtype=np.float32).reshape(-1, 17) for name in "ab"}
+memory = jr.ReplayMemory(jr.item_buffer, {k: x[0] for k, x in items.items()}, 100_000, store="host")
+memory.add(items)
+for _ in range(3):
+    assert (memory.snapshot().peek(100_000).data["b"] == items["b"]).all()
+    assert (memory.contents()[0]["a"] == items["a"]).all()
+"""
+
+
+@pytest.mark.portable
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
+def test_large_reads_from_the_host_end_on_one_core():
+    subprocess.run([sys.executable, "-c", ONE_CORE], check=True, timeout=120)
+
+
+def test_host_stores_need_no_cpu_back_end(monkeypatch):
+    """Under JAX_PLATFORMS=cuda, asking for that back end by name fails."""
+    from jax._src import xla_bridge
+
+    def local_devices(*args, backend=None, **options):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu")
+        return real(*args, backend=backend, **options)
+
+    real = xla_bridge.local_devices
+    monkeypatch.setattr(xla_bridge, "local_devices", local_devices)
+    memory = frames("host")
+    memory.add(FRAME + 7)
+    assert (memory.sample(2).data == 7).all()
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """A host of 25 GB. `limit` puts a cgroup of either version around this process's own."""
+    memory = types.SimpleNamespace(total=25 * 10**9, available=20 * 10**9)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
+    monkeypatch.setattr(room, "_MEMBERSHIPS", tmp_path / "cgroup")
+    monkeypatch.setattr(room, "_GROUPS", tmp_path)
+
+    def limit(version, size, used=0, cached=0):
+        names = ("limit_in_bytes", "usage_in_bytes") if version == 1 else ("max", "current")
+        job = tmp_path / ("memory/job" if version == 1 else "job")
+        (job / "step").mkdir(parents=True, exist_ok=True)
+        (tmp_path / "cgroup").write_text(f"{'4:memory' if version == 1 else '0:'}:/job/step\n")
+        for group, most in (job, size), (job / "step", 2**63 if version == 1 else "max"):
+            (group / f"memory.{names[0]}").write_text(f"{most}\n")
+            (group / f"memory.{names[1]}").write_text(f"{used}\n")
+            (group / "memory.stat").write_text(f"{'total_' * (version == 1)}inactive_file {cached}")
+
+    memory.limit = limit
+    return memory
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_more_than_the_host_or_the_cgroup_has_is_refused_at_once(host, version):
+    cameras = {name: np.zeros((260, 260, 3), np.uint8) for name in "abc"}
+    with pytest.raises(MemoryError, match=r"60\.8 GB.* 25\.0.*compressed"):
+        jr.ReplayMemory(jr.item_buffer, cameras, 100_000, store="host")
+    jr.ReplayMemory(jr.item_buffer, cameras, 3000, store="host")
+    host.limit(version, 10**9)
+    for store in "host", "device":
+        with pytest.raises(MemoryError, match=r"1\.8 GB.* 1\.0"):
+            jr.ReplayMemory(jr.item_buffer, cameras, 3000, store=store)
+    jr.ReplayMemory(jr.item_buffer, cameras, 3000, store="compressed")
+
+
+@pytest.mark.parametrize("version", [None, 1, 2])
+def test_a_compressed_add_that_the_host_could_not_hold_is_refused(host, version, tmp_path):
+    frame = np.zeros(2**20, np.uint8)
+    memory = jr.ReplayMemory(jr.item_buffer, frame, 100, store="compressed")
+    if version:
+        host.limit(version, 10**9, used=10**9, cached=9 * 10**8)  # The cache can be given back.
+    memory.add(frame + 1)
+    memory.save(tmp_path / "saved")
+    if version:
+        host.limit(version, 10**9, used=10**9, cached=10**8)
+    else:
+        host.available = 10**8
+    with pytest.raises(MemoryError, match="100 MB"):
+        for _ in range(99):
+            memory.add(frame + 1)
+            returned = memory.added
+    with pytest.raises(MemoryError):
+        memory.load(tmp_path / "saved")
+    assert len(memory) == memory.added == returned and (memory.sample(4).data == 1).all()
+
+
+def test_rows_that_could_not_be_compressed_are_written_before_any_read(monkeypatch):
+    def refuse(**_):
+        raise MemoryError
+
+    video = moving_square(3)
+    memory = jr.ReplayMemory(jr.item_buffer, video[0], 600, store="compressed")
+    memory.add(video)
+    with monkeypatch.context() as patch:
+        patch.setattr("zstandard.ZstdCompressor", refuse)
+        for _ in range(2):
+            with pytest.raises(MemoryError):
+                memory.peek(600)
+    assert len(memory) == 3 and (np.asarray(memory.peek(600).data)[:3] == video).all()
+
+
+def moving_square(n):
+    background = np.random.default_rng(0).integers(256, size=(84, 84), dtype=np.uint8)
+    video = np.tile(background, (n, 1, 1))
+    for t, frame in enumerate(video):
+        frame[t % 80 : t % 80 + 4, t // 80 : t // 80 + 4] = 255
+    return video
+
+
+@pytest.mark.parametrize(("content", "most"), [("video", 0.05), ("noise", 1.1)])
+def test_compressed_frames_are_exact_and_take_memory_by_their_content(content, most):
+    video = moving_square(1024)
+    if content == "noise":
+        video = np.random.default_rng(0).integers(256, size=video.shape, dtype=np.uint8)
+    memory = jr.ReplayMemory(jr.item_buffer, video[0], 600, store="compressed")
+    memory.add(0 * video[:64])
+    assert len(memory) == 64
+    tracemalloc.start()
+    try:
+        for part in np.split(video, 16):  # The ring turns, and stops inside a block.
+            memory.add(part)
+        assert len(memory) == 600
+        held, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held < most * video[:600].nbytes
+    assert (np.asarray(memory.peek(600).data) == video[-600:]).all()
+
+
+@pytest.mark.parametrize("store", STORES[:0:-1])
+@pytest.mark.first_is_quick
+def test_large_leaves_can_be_rewritten_and_transferred(store, stores):
+    memory, other = frames(stores(store)), frames(stores(store))
+    memory.add(np.stack([FRAME + x for x in range(1, 4)]))
+    index = memory.index_of(np.int32([0, 2, 0]))
+    memory.update_data(index, np.stack([FRAME + 10] * 3), combine="sum")
+    memory.update_data(index[1:2], FRAME[None] + 50)
+    jr.transfer(memory, other)
+    assert (other.peek(3).data == np.uint8([21, 2, 50])[:, None, None]).all()
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="needs Linux")
+def test_a_draw_from_disk_reads_little_and_a_save_reads_ahead(tmp_path):
+    video = moving_square(2048)
+    memory = jr.ReplayMemory(jr.item_buffer, video[0], len(video), store=tmp_path / "store")
+    memory.add(video)
+    memory.sample(64)
+    memory.save(tmp_path / "saved")
+    (column,), (file,) = memory._owner.host.columns.values(), tmp_path.glob("store/*.rows")
+
+    def cold(call):
+        """The bytes that `call` reads from the disk, and how often it waits for them."""
+        for mapping in column.mappings:
+            mapping.flush()
+            mapping.madvise(mmap.MADV_DONTNEED)
+        with open(file) as opened:
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        before = resource.getrusage(resource.RUSAGE_SELF)
+        call()
+        after = resource.getrusage(resource.RUSAGE_SELF)
+        return 512 * (after.ru_inblock - before.ru_inblock), after.ru_majflt - before.ru_majflt
+
+    resource = pytest.importorskip("resource")
+    read, _ = cold(lambda: memory.sample(64))
+    if not read:
+        pytest.skip("this file system keeps its files in memory")
+    assert read < 2 * video[:64].nbytes
+    assert cold(lambda: memory.save(tmp_path / "saved"))[1] < video.nbytes / 4096 / 10
+
+
+def test_the_folder_of_a_run_that_died_on_another_host_is_used_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(folder, "LEASE_SECONDS", 0.3)
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(socket, "gethostname", lambda: "another-node")
+        dead = frames(tmp_path / "first")
+    shutil.copytree(tmp_path / "first", tmp_path / "second")  # with a lease that nobody renews
+    (left,) = tmp_path.glob("second/*.rows")
+    assert len(frames(tmp_path / "second")) == len(dead) and not left.exists()

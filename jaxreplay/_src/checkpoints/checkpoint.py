@@ -1,11 +1,9 @@
 """Saving and loading. docs/checkpoint_format.md describes the format."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar, overload
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
 
 import jax
-import numpy as np
 
 from jaxreplay._src.buffers import rows
 from jaxreplay._src.buffers.base import Buffer
@@ -15,7 +13,6 @@ from jaxreplay._src.checkpoints.reader import Checkpoint, reading
 from jaxreplay._src.checkpoints.tables import table_reader
 from jaxreplay._src.checkpoints.writer import Notes as Notes
 from jaxreplay._src.checkpoints.writer import save_rows
-from jaxreplay._src.xla.arrays import from_key_bits
 
 B = TypeVar("B", bound=Buffer)
 
@@ -108,56 +105,3 @@ def _check_buffer(buffer: Any, wanted: str) -> Any:
     if not isinstance(buffer, Buffer):
         raise TypeError(f"{wanted}, got {type(buffer).__name__}.")
     return buffer
-
-
-class Outside(NamedTuple):
-    """The leaves that a buffer keeps on the host. Its own tables lack them."""
-
-    like: Buffer  # the ordinary buffer that it stands for; may be abstract
-    columns: Sequence[Mapping[int, np.ndarray]]  # for each pool, by position
-
-    @classmethod
-    def nothing(cls, like: Buffer) -> "Outside":
-        return cls(like, [{}] * len(rows.tables(like)))
-
-
-def save_split(
-    path: PathLike, buffer: Buffer, outside: Outside, notes: Notes, quietly: bool = False
-) -> None:
-    """`save`, for a buffer that may keep some leaves on the host."""
-
-    def read(pool: int, start: int, n: int) -> list[Any]:
-        leaves = list(table_reader(buffer)(pool, start, n))
-        for i, column in sorted(outside.columns[pool].items()):
-            leaves.insert(i, column[start : start + n])
-        return leaves
-
-    save_rows(path, rows.with_tables(buffer, rows.tables(outside.like)), read, notes, quietly)
-
-
-def load_split(path: PathLike, buffer: B, outside: Outside) -> tuple[B, Notes]:
-    """`load`, which overwrites the host's columns once the whole checkpoint has been verified."""
-
-    def read(checkpoint: Checkpoint) -> tuple[B, Notes]:
-        checkpoint.check(outside.like)
-        if not any(outside.columns):
-            return checkpoint.load(buffer), checkpoint.notes
-        checkpoint.verify()
-        tables = [rows.Table.zeros(x.spec, x.rows) for x in rows.tables(buffer)]
-        for pool, columns in enumerate(outside.columns):
-            for start, leaves in checkpoint.chunks(outside.like, pool):
-                at = start + np.arange(len(leaves[0]), dtype=np.int32)
-                for i, column in columns.items():
-                    column[at] = leaves[i]
-                small = [x for i, x in enumerate(leaves) if i not in columns]
-                tables[pool] = _write(tables[pool], at, small)
-        placed = jax.device_put(tables, rows.Members.of(buffer).placements(rows.tables(buffer)))
-        return rows.with_tables(checkpoint.bookkeeping(buffer), placed), checkpoint.notes
-
-    return reading(path, read, Team.of(buffer))
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _write(table: rows.Table, at: Any, leaves: list[Any]) -> rows.Table:
-    pairs = zip(leaves, table.spec.leaves, strict=True)
-    return table.write(at, table.spec.unflatten(from_key_bits(x, of.dtype) for x, of in pairs))

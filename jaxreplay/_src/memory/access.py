@@ -7,11 +7,13 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import jax
+
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.rows import Change
 from jaxreplay._src.memory.memory import ReplayMemory
 from jaxreplay._src.memory.shield import uninterrupted as uninterrupted
 from jaxreplay._src.records import PyTree
+from jaxreplay._src.state import Change
 
 T = TypeVar("T")
 
@@ -26,26 +28,35 @@ def read(memory: ReplayMemory, function: Callable[[Buffer], T]) -> T:
     return memory._owner.read(function)
 
 
-def exclusive(memory: ReplayMemory) -> contextlib.AbstractContextManager[object]:
-    """Keeps other threads' calls out, so that several reads and writes act as one."""
-    return memory._owner.turn()
+def exclusive(memory: ReplayMemory) -> contextlib.AbstractContextManager[None]:
+    """Keeps other threads' calls out, their adds too, so that several writes act as one."""
+    return memory._owner.after_saves(stops_adds=True)
 
 
 def write(memory: ReplayMemory, change: Change) -> None:
     """Make a change in place. Call it inside `exclusive`."""
+    owner = memory._owner
 
     def task() -> None:
-        memory._owner.write(change)
-        memory._owner.count_added()
+        if owner.host:
+            owner.host.admit(sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(change)))
+        before = owner.counts()
+        owner.write(change)
+        for pool, count in enumerate(owner.counts()):
+            owner.added_elsewhere[pool] += count - before[pool]
 
-    memory._owner.run(task, reports_failures=False)
+    owner.run(task, reports_failures=False)
 
 
 @contextlib.contextmanager
 def refilling(memory: ReplayMemory, pool: int, added: int) -> Iterator[None]:
     """Surrounds the writes that bring another run's rows, by which `memory.added` grows so much."""
-    memory._owner.refills[pool] += 1
+    owner = memory._owner
+    owner.refills[pool] += 1
+    owner.forget_episodes(pool)
+    before = owner.added_elsewhere[pool]
     yield
+    owner.added_elsewhere[pool] = before + added
 
 
 def refills(memory: ReplayMemory, pool: int) -> int:
@@ -54,10 +65,10 @@ def refills(memory: ReplayMemory, pool: int) -> int:
 
 
 def added(memory: ReplayMemory, pool: int) -> int:
-    """A count that grows with each add to the pool, even one that is queued. It never waits."""
-    return memory._owner.pending.rows_so_far
+    """The pool's part of `memory.added`, which counts queued adds too. It never waits."""
+    return memory._owner.added(pool)
 
 
 def add_unchecked(memory: ReplayMemory, steps: PyTree, *, mask: Any, pool: str | None) -> None:
     """`memory.add`, for a caller that knows that its steps have no gaps. `pool` is a name."""
-    memory.add(steps, mask=mask, pool=pool)
+    memory._add(steps, None, mask, pool, None, checks_gaps=False)

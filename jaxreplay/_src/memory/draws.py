@@ -1,10 +1,10 @@
-"""What a memory's draws are made from: keys, options, and the user's transforms and learners."""
+"""A memory's draws: their keys and options, and the programs that hold the user's code."""
 
 import dataclasses
 import functools
 import math
 import struct
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -13,27 +13,25 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.buffers.rows import Normalize
 from jaxreplay._src.inputs import arguments
+from jaxreplay._src.memory.captures import Watched
 from jaxreplay._src.records import Batch, Index, PyTree
+from jaxreplay._src.state import Normalize
 from jaxreplay._src.xla.compat import one_thread_options
 
 Transform = Callable[[Buffer, Batch, Array], Any]
 Learner = Callable[[PyTree, Batch], tuple[PyTree, Any, PyTree]]
 
 
-class Keys:
-    """The n-th key is the pair of a hashed seed and n, so making one takes no call to a device."""
+def stream_of(seed: Any) -> int:
+    seed = arguments.integer(seed, "seed", 0, 2**64 - 1)
+    return int(np.random.SeedSequence(seed).generate_state(1)[0])
 
-    def __init__(self, seed: Any) -> None:
-        seed = arguments.integer(seed, "seed", 0, 2**64 - 1)
-        self._stream = int(np.random.SeedSequence(seed).generate_state(1)[0])
-        self.drawn = 0
 
-    @property
-    def next_words(self) -> tuple[int, int]:
-        high, low = divmod(self.drawn, 2**32)
-        return (self._stream + high) % 2**32, low
+def key_words(stream: int, number: int) -> tuple[int, int]:
+    """A draw's key is just a hashed seed and its number, so making it takes no call to a device."""
+    high, low = divmod(number, 2**32)
+    return (stream + high) % 2**32, low
 
 
 def key_of(words: Any) -> Array:
@@ -48,12 +46,13 @@ class Draw:
     normalize: Normalize
     has_gamma: bool
     has_n_step: bool
-    transform: Transform | None
     count: int | None  # of the batches in a stack; None for a single one
 
     WORDS: ClassVar[int] = 5  # in its header: the key, beta, gamma and n_step
 
-    def __call__(self, buffer: Buffer, header: Array) -> tuple[Any, Index | None]:
+    def __call__(
+        self, buffer: Buffer, header: Array, transform: Transform | None = None
+    ) -> tuple[Any, Index | None]:
         """The batch and, if a transform has made something else of it, its index."""
         stream, first, *reals, n_step = header
         beta, gamma = (lax.bitcast_convert_type(x, jnp.float32) for x in reals)
@@ -67,8 +66,8 @@ class Draw:
                 gamma=gamma if self.has_gamma else None,
                 n_step=n_step.astype(jnp.int32) if self.has_n_step else None,
             )
-            if self.transform is not None:
-                result = self.transform(buffer, batch, key_of([~stream, number]))
+            if transform is not None:
+                result = transform(buffer, batch, key_of([~stream, number]))
             return result, None if isinstance(result, Batch) else batch.index
 
         if self.count is None:
@@ -87,7 +86,6 @@ def request(
     normalize: Normalize = "batch",
     gamma: Any = None,
     n_step: Any = None,
-    transform: Transform | None = None,
 ) -> tuple[tuple[Any, ...], Values]:
     """Checks a call's options: those for `draw_for` but the count, and those that are traced."""
     options = (
@@ -95,7 +93,6 @@ def request(
         arguments.choice(normalize, "normalize", ("batch", "buffer", None)),
         gamma is not None,
         n_step is not None,
-        None if transform is None else by_value(transform, "transform"),
     )
     return options, (
         _real(beta, "beta", math.inf),
@@ -111,53 +108,33 @@ def _real(value: Any, name: str, high: float) -> float:
         return float(arguments.real(value, name, high))
 
 
-def header(keys: Keys, values: Values) -> bytes:
-    return struct.pack("=IIffi", *keys.next_words, *values)
+def header(key: tuple[int, int], values: Values) -> bytes:
+    return struct.pack("=IIffi", *key, *values)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Partial:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
-    keywords: tuple[tuple[str, Any], ...]
-    types: Hashable  # 1, 1.0 and True are equal, but give different programs
+def reading(
+    like: Buffer, draw: Draw, transform: Watched | None, arrays: list[Any], is_small: bool
+) -> Any:
+    """`draw` as a function of a buffer's leaves, a header and the transform's arrays.
 
-    def __call__(self, *args: Any) -> Any:
-        return self.function(*self.args, *args, **dict(self.keywords))
+    It donates nothing. It is compiled at once, so that a signal can interrupt a transform's trace.
+    """
+    leaves, structure = jax.tree.flatten(like)
 
+    def read(leaves: list[Array], header: Array, arrays: list[Array]) -> Any:
+        bound = transform and functools.partial(transform, arrays)
+        return draw(structure.unflatten(leaves), header, bound)
 
-def _types(value: Any) -> Any:
-    """The types of `value` and of its parts, and the signs of its floats, since 0.0 == -0.0."""
-    if isinstance(value, tuple | frozenset):
-        return type(value), tuple(map(_types, value))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = (x.name for x in dataclasses.fields(value) if x.compare)
-        return type(value), tuple(_types(getattr(value, name, None)) for name in fields)
-    return type(value), isinstance(value, float | np.floating) and math.copysign(1, value)
+    with jax.disable_jit(False), jax.transfer_guard("allow"):
+        lowered = jax.jit(read).lower(leaves, np.zeros(draw.WORDS, np.uint32), arrays)
+    return lowered.compile(one_thread_options() if is_small else None)
 
 
-def by_value(function: Any, name: str) -> Callable[..., Any]:
-    """`function`, such that a `partial` made anew for each call is compiled only once."""
-    if not callable(function):
-        raise TypeError(f"{name} must be a function, got {type(function).__name__}.")
-    parts = function, (), ()
-    if type(function) is functools.partial:
-        parts = function.func, function.args, tuple(function.keywords.items())  # type: ignore[assignment]
-    elif not dataclasses.is_dataclass(function):
-        return function
-    try:
-        hash(parts)
-    except TypeError:  # it holds arrays
-        return function
-    return _Partial(*parts, _types(parts))
-
-
-@functools.lru_cache(256)
-def learning(step: Learner, in_scan: bool, is_small: bool) -> Callable[..., Any]:
+def learning(step: Watched, in_scan: bool, is_small: bool) -> Callable[..., Any]:
     """A jitted `step` for one batch, or else for a stack of them. `aux` gets a leading axis."""
 
-    def learn(state: PyTree, batch: Batch) -> tuple[PyTree, tuple[Any, PyTree]]:
-        result = step(state, batch)
+    def learn(arrays: list[Array], state: PyTree, batch: Batch) -> tuple[PyTree, PyTree]:
+        result = step(arrays, state, batch)
         if not isinstance(result, tuple | list) or len(result) != 3:
             came = f"{len(result)} values" if isinstance(result, tuple) else type(result).__name__
             raise TypeError(
@@ -166,9 +143,10 @@ def learning(step: Learner, in_scan: bool, is_small: bool) -> Callable[..., Any]
             )
         return result[0], (result[1], result[2])
 
-    def learn_once(state: PyTree, batch: Batch) -> tuple[PyTree, tuple[Any, PyTree]]:
-        state, (priorities, aux) = learn(state, batch)
+    def learn_all(arrays: list[Array], state: PyTree, batch: Batch) -> tuple[PyTree, PyTree]:
+        if in_scan:
+            return lax.scan(functools.partial(learn, arrays), state, batch)
+        state, (priorities, aux) = learn(arrays, state, batch)
         return state, (priorities, jax.tree.map(lambda x: jnp.asarray(x)[None], aux))
 
-    function = functools.partial(lax.scan, learn) if in_scan else learn_once
-    return jax.jit(function, compiler_options=one_thread_options() if is_small else None)
+    return jax.jit(learn_all, compiler_options=one_thread_options() if is_small else None)

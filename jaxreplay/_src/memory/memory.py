@@ -4,29 +4,32 @@ import functools
 import os
 import struct
 from collections.abc import Callable
-from typing import Any, Literal, NoReturn
+from concurrent.futures import Future
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state as engine
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.mixture import Mixture
-from jaxreplay._src.buffers.rows import Change, Normalize
+from jaxreplay._src.checkpoints.locations import PathLike
+from jaxreplay._src.checkpoints.reader import Checkpoint
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.inputs.casts import fetched, owned
 from jaxreplay._src.inputs.spec import Shape
-from jaxreplay._src.memory import draws
+from jaxreplay._src.memory import draws, mapping, saves, stores
 from jaxreplay._src.memory.adds import Add, Form
+from jaxreplay._src.memory.captures import Watched, watch
 from jaxreplay._src.memory.draws import Draw, Values
-from jaxreplay._src.memory.owner import Owner
+from jaxreplay._src.memory.folder import Folder
 from jaxreplay._src.memory.pending import Update
 from jaxreplay._src.memory.programs import WORTH_SPLITTING
-from jaxreplay._src.memory.stores import open_store
+from jaxreplay._src.memory.stores import StoreName
 from jaxreplay._src.records import Index, PyTree, no_attribute
-from jaxreplay._src.xla.compat import one_thread_options
+from jaxreplay._src.state import Change, Normalize
 
 # A draw that is larger may not fit the device, so it runs apart from the call that donates.
 _SMALL_DRAW = 2**24  # bytes
@@ -46,7 +49,8 @@ class ReplayMemory:
 
     It has every operation of its buffer, without keys or rebinding: what would return a new buffer
     changes the memory and returns None, and `pop` returns only the batch. Counts are Python
-    numbers, and `len(memory)` is `size`. Threads may share it.
+    numbers, and `len(memory)` is `size`. Threads may share it, and adds do not wait for another
+    thread's learner, compilation or save.
 
     Whatever a learner, a transform, an environment or a signal does, the memory keeps every add
     that had returned, and can be sampled and saved.
@@ -55,8 +59,8 @@ class ReplayMemory:
         make: A constructor, such as `transition_buffer`, or any function that returns a buffer.
         *args: For `make`.
         store: Where the leaves of 64 bytes or more lie: on the `"device"`, in the `"host"`'s
-            memory, or in memory-mapped files in the folder that a `pathlib.Path` names. The batches
-            are the same.
+            memory, there but `"compressed"` without loss from 1 KB on, or in memory-mapped files
+            in the folder that a `pathlib.Path` names. The batches are the same.
         seed: Of the keys.
         **kwargs: For `make`.
 
@@ -72,7 +76,7 @@ class ReplayMemory:
         self,
         make: Callable[..., Buffer],
         *args: Any,
-        store: Literal["device", "host"] | os.PathLike[str] = "device",
+        store: StoreName | os.PathLike[str] = "device",
         seed: int = 0,
         **kwargs: Any,
     ) -> None:
@@ -82,27 +86,58 @@ class ReplayMemory:
                 f"item_buffer, example, capacity), got {type(make).__name__}. To start from a "
                 f"buffer that you have, pass `lambda: buffer`."
             )
-        self._keys, self._store = draws.Keys(seed), open_store(store)
+        self._stream, self._drawn = draws.stream_of(seed), 0
+        self._store = stores.open_store(store)
         try:
-            self._owner = self._store.build(functools.partial(make, *args, **kwargs))
+            self._owner = stores.build(self._store, functools.partial(make, *args, **kwargs))
         except BaseException:
-            self._store.close()  # A notebook keeps the traceback, and with it the folder, alive.
+            stores.close(self._store)
             raise
-        pools = rows.settings(self._owner.like)
-        self._longest_n_step = min(x.n_step or arguments.MAX_CAPACITY for x in pools)
+        pools = self._owner.config.pools
+        self._longest_n_step = min(getattr(x, "n_step", arguments.MAX_CAPACITY) for x in pools)
         self._example_bytes = sum(x.example_bytes for x in pools)
         self._has_priorities = any(x.has_priorities for x in pools)
-        self._readers = functools.lru_cache(256)(functools.partial(_reader, self._owner.like))
-        self._proven: dict[Any, Any] = {}  # the last few compiled learners that ran to their end
+        self._functions: dict[Any, Watched] = {}  # the user's
+        self._readers: dict[Any, Any] = {}  # compiled draws without a transform
         # Most calls are like an earlier one, and need not pass the buffer's slower checks again.
         self._known_steps: dict[Any, tuple[Form, Shape]] = {}  # by pool and the length of `envs`
         self._lanes = [x.lanes for x in pools]
         self._known_update: Any = None
 
+    @classmethod
+    def open(
+        cls,
+        path: PathLike,
+        *,
+        store: StoreName | os.PathLike[str] = "device",
+        seed: int = 0,
+        continue_episodes: bool = False,
+    ) -> Self:
+        """A memory with a checkpoint's settings and contents. See `load`.
+
+        As under `jaxreplay.load` without `like`, named tuples and dataclasses come back as dicts.
+        No code is saved, so for a `Custom` sampler, make the memory yourself and call `load`.
+
+        Example:
+            >>> import tempfile
+            >>> with tempfile.TemporaryDirectory() as folder:
+            ...     jaxreplay.save(folder, jaxreplay.item_buffer(0, 4).add(7))
+            ...     memory = jaxreplay.ReplayMemory.open(folder, store="host")
+            >>> memory.sample(2).data.tolist()
+            [7, 7]
+        """
+        memory = cls(stores.blank, Checkpoint.open(path).rebuilt(), store=store, seed=seed)
+        try:
+            memory._load(path, continue_episodes, checks_gamma=False)
+        except BaseException:
+            stores.close(memory._store)
+            raise
+        return memory
+
     @property
     def added(self) -> int:
-        """As a buffer's. It is counted on the host, so it is the cheapest gate for learning."""
-        return self._owner.added
+        """As a buffer's, without its limit. It never waits, so it is the best gate for learning."""
+        return sum(self._owner.added_elsewhere) + sum(self._owner.pending.totals[:-1])
 
     @property
     def size(self) -> int:
@@ -124,22 +159,30 @@ class ReplayMemory:
         """As `Buffer.add`. With one environment, a step may also come without that axis.
 
         The input is checked and copied now, and goes to the device with a later call.
+
+        Raises:
+            ValueError: Under `autoreset="manual"`, an `obs` within an episode is not that
+                environment's last `final_obs`. Nothing is stored.
+            MemoryError: Under `store="compressed"`, the host is nearly full. Nothing is stored.
         """
-        with self._owner.turn():
-            numbers = b"" if envs is None else self._env_numbers(envs, pool)
-            known = (
-                priority is None and mask is None and self._known_steps.get((pool, len(numbers)))
-            )
-            if known and (step := known[0].step(items, known[1], numbers)):
-                return self._enqueue(step)
-            change, axes = rows.check_add(self._owner.like, items, priority, mask, pool, envs)
-            if 0 in axes:
-                return None
-            width = None if envs is None else axes[-1]
-            form = self._owner.programs.form(change.pool, priority is not None, width)
-            if (add := form.add(change, axes)).time == 1 and priority is None:
-                self._known_steps[pool, len(numbers)] = form, form.axes_of(items)
-            return self._enqueue(add)
+        self._add(items, priority, mask, pool, envs, True)
+
+    def end_episodes(
+        self, *, where: Any = True, final_obs: PyTree = None, pool: str | None = None
+    ) -> None:
+        """As `Buffer.end_episodes`. Like `add`, it is queued, and one environment needs no axis."""
+        owner = self._owner
+        owner.refuse_misuse()
+        where, final_obs = jax.tree.map(fetched, (where, final_obs))
+        end = functools.partial(engine.checker(owner.like).end_episodes, where=where, pool=pool)
+        try:
+            change = end(final_obs=final_obs)
+        except ValueError as error:
+            try:
+                change = end(final_obs=jax.tree.map(lambda x: np.asarray(x)[None], final_obs))
+            except ValueError:
+                raise error from None
+        owner.end_episodes(change, np.asarray(where, bool))
 
     def sample(
         self,
@@ -154,13 +197,19 @@ class ReplayMemory:
         """As `Buffer.sample`. New values of `beta`, `gamma` and `n_step` compile nothing.
 
         `transform` is a pure `(buffer, batch, key) -> batch`, which is compiled with the draw, such
-        as `functools.partial(jaxreplay.hindsight, reward_fn=reached)`.
+        as `functools.partial(jaxreplay.hindsight, reward_fn=reached)`. Pass it what changes as a
+        partial's JAX arrays or NumPy arrays of floats, whose new values compile nothing. If a value
+        that it has captured changes, that is an error by the time that its calls have doubled.
         """
         options, values = draws.request(
-            self._longest_n_step, batch_size, beta, normalize, gamma, n_step, transform
+            self._longest_n_step, batch_size, beta, normalize, gamma, n_step
         )
         with self._owner.turn():
-            return self._draw(draws.draw_for(*options, None), values)[0]
+            watched = None if transform is None else watch(self._functions, transform, "transform")
+            batch, _ = self._draw(draws.draw_for(*options, None), values, watched)
+            if watched:
+                watched.count()
+            return batch
 
     def update_priorities(self, index: Index, priorities: Any, *, mask: Any = None) -> None:
         """As `Buffer.update_priorities`. It does not wait for priorities that are on the device.
@@ -177,7 +226,7 @@ class ReplayMemory:
                 except ValueError:  # They lie on different devices.
                     copies = list(map(_copied, on_device))
                 own = (x if y is None else y for x, y in zip(arrays, copies, strict=True))
-                self._enqueue(Update(tuple(own), reports_failure=True))
+                self._owner.update(Update(tuple(own), reports_failure=True))
 
     def train(
         self,
@@ -186,6 +235,7 @@ class ReplayMemory:
         batch_size: int,
         *,
         updates: int = 1,
+        transform: draws.Transform | None = None,
         **sample_options: Any,
     ) -> tuple[PyTree, PyTree]:
         """Sample, learn and update the priorities, `updates` times.
@@ -195,10 +245,12 @@ class ReplayMemory:
 
         Args:
             step: A pure `(state, batch) -> (state, priorities or None, aux)`. Define it once,
-                outside the loop, as you would for `jax.jit`.
+                outside the loop, and leave the `jax.jit` to `train`. What changes goes in `state`,
+                or in a partial as for `sample`'s `transform`, and must not be captured.
             state: Any pytree of arrays.
             batch_size: As for `sample`.
             updates: Each new value is another compilation.
+            transform: As for `sample`.
             **sample_options: As for `sample`.
 
         Returns:
@@ -215,40 +267,51 @@ class ReplayMemory:
             >>> float(mean), earlier.tolist()
             (7.0, [0.0, 4.0, 6.0])
         """
-        step, updates = draws.by_value(step, "step"), arguments.integer(updates, "updates")
+        owner, updates = self._owner, arguments.integer(updates, "updates")
         options, values = draws.request(self._longest_n_step, batch_size, **sample_options)
         # Without priorities no batch depends on an earlier update, so all can be drawn at once.
-        at_once = updates > 1 and not self._has_priorities and not self._owner.columns
+        at_once = updates > 1 and not self._has_priorities and not owner.host
         at_once = at_once and updates * options[0] * self._example_bytes <= _SMALL_DRAW
-        draw = draws.draw_for(*options, updates if at_once else None)
-        state, learn = _on_device(state), self._proven.get((step, draw))
-        if is_new := learn is None:
-            size = self._bytes(draw) + sum(
-                x.size * x.dtype.itemsize for x in jax.tree.leaves(state)
-            )
-            learn = draws.learning(step, at_once, is_small=size < _SMALL_LEARNER)
+        draw, state = draws.draw_for(*options, updates if at_once else None), _on_device(state)
         logged = []
         with self._owner.turn():
+            learner = watch(self._functions, step, "step")
+            watched = None if transform is None else watch(self._functions, transform, "transform")
+            if is_new := (learn := learner.programs.get(draw)) is None:
+                learner.check()
+                size = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+                size += self._bytes(draw) + sum(x.nbytes for x in learner.arrays)
+                learn = draws.learning(learner, at_once, is_small=size < _SMALL_LEARNER)
             for _ in range(1 if at_once else updates):
-                batch, index = self._draw(draw, values)
-                state, (priorities, aux) = learn(state, batch)
+                batch, index = self._draw(draw, values, watched)
+                state, (priorities, aux) = learn(learner.arrays, state, batch)
                 logged.append(aux)
                 if priorities is not None:
                     arrays = self._checked_update(index or batch.index, priorities, None)
                     if self._has_priorities:
-                        self._enqueue(Update(arrays, reports_failure=False))
-        # A CPU reports a lack of memory only when a result is used. So wait for a new learner.
-        if is_new:
-            jax.block_until_ready((state, priorities, aux))
-            self._proven = dict([*self._proven.items(), ((step, draw), learn)][-16:])
+                        owner.update(Update(arrays, reports_failure=False))
+            # A CPU reports a lack of memory only when a result is used. So wait for a new learner.
+            if is_new:
+                jax.block_until_ready((state, priorities, aux))
+                learner.programs[draw] = learn
+            learner.count()
+            if watched:
+                watched.count()
         return state, _joined(*logged) if len(logged) > 1 else logged[0]
+
+    def map_data(self, fn: Callable[..., PyTree], *args: Any, pool: str | None = None) -> None:
+        """As `Buffer.map_data`, a chunk at a time. New values of `args` compile nothing."""
+        with self._owner.after_saves():
+            watched = watch(self._functions, fn, "fn", rare=True)
+            mapping.map_data(self._owner, watched, args, pool)
+            watched.count()
 
     def epoch(self, batch_size: int) -> Index:
         """As `Buffer.epoch`. Read minibatch `i` with `memory.get(index[i])`."""
 
         def epoch(buffer: Buffer) -> Index:
-            index = buffer.epoch(draws.key_of(self._keys.next_words), batch_size)
-            self._keys.drawn += 1
+            index = buffer.epoch(draws.key_of(self._next_key), batch_size)
+            self._drawn += 1
             return index
 
         return self._owner.read(epoch)
@@ -256,33 +319,36 @@ class ReplayMemory:
     def snapshot(self) -> Buffer:
         """A pure copy on the device, which later calls do not disturb."""
         with self._owner.turn():
-            return self._owner.run(lambda: self._store.snapshot(self._owner))
+            return self._owner.run(lambda: stores.snapshot(self._owner))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike, *, wait: bool = True) -> Future[None] | None:
         """Write an ordinary checkpoint, which `jaxreplay.load` and any `store` can open.
 
-        A signal handler may call it at any moment.
+        It holds the memory as it was at this call, while adds, draws and training go on. A signal
+        handler may call it at any moment.
+
+        Args:
+            path: As for `jaxreplay.save`.
+            wait: If False, it returns a `concurrent.futures.Future` at once. `update_data`,
+                `map_data`, `load`, `transfer`, `with_pool`, the next save and the interpreter's
+                exit wait for it. If it fails and nobody asks the future, the next save raises the
+                error: one that waits, after writing its own checkpoint.
         """
+        wait = arguments.choice(wait, "wait", (True, False))
+        return saves.save(self._owner, path, wait, lambda: {"keys_drawn": self._drawn})
 
-        def save() -> None:
-            self._store.save(self._owner, path, {"keys_drawn": self._keys.drawn})
-
-        with self._owner.turn(even_in_a_trace=True):  # which is where a handler may find itself
-            self._owner.run(save, reports_failures=False)
-
-    def load(self, path: str | os.PathLike[str]) -> None:
+    def load(self, path: PathLike, *, continue_episodes: bool = False) -> None:
         """Replace the contents by a checkpoint's. If that fails, they stay as they were.
 
-        Under the same `seed`, the batches go on as they would have in the memory that saved it.
+        The checkpoint must have this memory's settings and gamma. Under the same `seed`, the draws
+        go on with the keys that the memory that saved it would have used.
+
+        Args:
+            path: As for `jaxreplay.load`.
+            continue_episodes: By default the running episodes are ended, since environments start
+                afresh. Pass True if you restore your environments too, and add by hand.
         """
-
-        def load() -> None:
-            notes = self._store.load(self._owner, path)
-            self._keys.drawn = notes.get("keys_drawn", self._keys.drawn)
-            self._owner.refills = [n + 1 for n in self._owner.refills]
-
-        with self._owner.turn():
-            self._owner.run(load, reports_failures=False)
+        self._load(path, continue_episodes, checks_gamma=True)
 
     @property
     def pools(self) -> dict[str, Buffer]:
@@ -292,10 +358,16 @@ class ReplayMemory:
 
     def with_pool(self, name: str, buffer: Buffer) -> None:
         """Replace a mixture's pool by a copy of a pure `buffer`."""
-        self._mixture("with_pool").with_pool(name, buffer)
-        with self._owner.turn():
-            self._owner.run(lambda: self._store.replace_pool(self._owner, name, buffer))
-            self._owner.refills[rows.position(self._owner.like, name)] += 1
+        owner, _ = self._owner, self._mixture("with_pool").with_pool(name, buffer)
+        pool = owner.config.position(name)
+
+        def replace() -> None:
+            stores.replace_pool(owner, self._store, name, buffer)
+            self._take_over(pool, owner.counts()[pool])
+
+        with self._owner.after_saves(stops_adds=True):
+            owner.forget_episodes(pool)
+            owner.run(replace)
 
     def __getattr__(self, name: str) -> Any:
         """The other operations are the buffer's own."""
@@ -311,7 +383,8 @@ class ReplayMemory:
         return sorted({*super().__dir__(), *self._operations()})
 
     def __repr__(self) -> str:
-        return f"ReplayMemory({self._owner.like!r}, store={self._store!r}, size={self.size})"
+        store = self._store.path if isinstance(self._store, Folder) else self._store
+        return f"ReplayMemory(store={store!r}) of a {self._owner.read(repr)}"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a ReplayMemory cannot be copied or pickled. Use its snapshot or save.")
@@ -321,33 +394,77 @@ class ReplayMemory:
 
     def _env_numbers(self, envs: Any, pool: str | None) -> bytes:
         """The checked `envs` as bytes, which are never empty."""
-        lanes = self._lanes[rows.position(self._owner.like, pool)]
+        lanes = self._lanes[self._owner.config.position(pool)]
         if type(envs) is list and len(envs) == 1 and type(envs[0]) is int and 0 <= envs[0] < lanes:
             return struct.pack("=i", envs[0])  # the usual case, several times as quick
         return arguments.env_numbers(fetched(envs), lanes).tobytes() or b"-"
 
-    def _enqueue(self, call: Add | Update) -> None:
-        self._owner.pending.append(call)
-        if self._owner.pending.fullness >= 1:
-            self._owner.run(lambda: None, reports_failures=False)
+    def _add(
+        self,
+        items: PyTree,
+        priority: Any,
+        mask: Any,
+        pool: str | None,
+        envs: Any,
+        checks_gaps: bool,
+    ) -> None:
+        self._owner.refuse_misuse()
+        numbers = b"" if envs is None else self._env_numbers(envs, pool)
+        known = priority is None and mask is None and self._known_steps.get((pool, len(numbers)))
+        add: Add | None = known[0].step(items, known[1], numbers) if known else None
+        if add is None:
+            change, axes = engine.check_add(self._owner.like, items, priority, mask, pool, envs)
+            if 0 in axes:
+                return
+            width = None if envs is None else axes[-1]
+            form = self._owner.programs.form(change.pool, priority is not None, width)
+            if (add := form.add(change, axes)).time == 1 and priority is None:
+                self._known_steps[pool, len(numbers)] = form, form.axes_of(items)
+        self._owner.add(add, checks_gaps)
+
+    def _load(self, path: PathLike, continue_episodes: bool, checks_gamma: bool) -> None:
+        owner = self._owner
+        ends = not arguments.choice(continue_episodes, "continue_episodes", (True, False))
+
+        def load() -> None:
+            notes = stores.load(owner, self._store, path, checks_gamma)
+            self._drawn = notes.get("keys_drawn", self._drawn)
+            for pool, added in enumerate(notes.get("added") or owner.counts()):
+                self._take_over(pool, added)
+            if ends and any(pool.tracks_episodes for pool in owner.config.pools):
+                owner.write(engine.checker(owner.like).end_episodes())
+
+        with self._owner.after_saves(stops_adds=True):
+            owner.run(load, reports_failures=False)
+            owner.forget_episodes(None)
+
+    def _take_over(self, pool: int, added: int) -> None:
+        """Note that a pool now holds another run's rows, which that run counted as `added`."""
+        self._owner.added_elsewhere[pool] = added - self._owner.pending.applied[pool]
+        self._owner.refills[pool] += 1
 
     def _forward(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the buffer, and keep the new buffer if it gives one."""
         owner = self._owner
 
-        def call(buffer: Buffer) -> Any:
-            result = getattr(rows.checker(buffer), name)(*args, **kwargs)
+        def call() -> Any:
+            result = getattr(engine.checker(owner.buffer), name)(*args, **kwargs)
             change, result = result if name == "pop" else (result, None)
             if isinstance(change, Change):
                 owner.finished(result)
                 owner.write(change)
             elif isinstance(change, Buffer):
-                owner.hold(jax.block_until_ready(change), owner.columns)
+                owner.hold(jax.block_until_ready(change), owner.host)
             else:
-                return change
+                return owner.finished(change)
             return result
 
-        return self._owner.read(call)
+        with self._owner.after_saves() if name == "update_data" else owner.turn():
+            result = owner.run(call)
+        if name == "clear" and kwargs.get("where", True):
+            pool = kwargs.get("pool")
+            owner.forget_episodes(None if pool is None else owner.config.position(pool))
+        return result
 
     def _checked_update(self, index: Index, priorities: Any, mask: Any) -> tuple[Any, ...]:
         """The arrays of an `Update`. Those on the host are copies."""
@@ -356,7 +473,7 @@ class ReplayMemory:
             kind = [(x.shape, x.dtype) if isinstance(x, Array) else type(x) for x in arrays]
             if kind == self._known_update:
                 return arrays
-        change = rows.checker(self._owner.like).update_priorities(index, priorities, mask=mask)
+        change = engine.checker(self._owner.like).update_priorities(index, priorities, mask=mask)
         if mask is None and all(isinstance(x, Array) for x in (index.slot, index.lap, priorities)):
             self._known_update = kind if isinstance(index.pool, Array | None) else None
         return change.index.slot, change.index.lap, change.index.pool, *change.args
@@ -364,40 +481,34 @@ class ReplayMemory:
     def _bytes(self, draw: Draw) -> int:
         return (draw.count or 1) * draw.batch_size * self._example_bytes
 
-    def _draw(self, draw: Draw, values: Values) -> tuple[Any, Index | None]:
-        owner, header = self._owner, draws.header(self._keys, values)
-        size = self._bytes(draw)
-        if draw.transform is None and not owner.columns and size <= _SMALL_DRAW:
+    @property
+    def _next_key(self) -> tuple[int, int]:
+        return draws.key_words(self._stream, self._drawn)
+
+    def _draw(
+        self, draw: Draw, values: Values, transform: Watched | None
+    ) -> tuple[Any, Index | None]:
+        owner, header, size = self._owner, draws.header(self._next_key, values), self._bytes(draw)
+        if transform is None and not owner.host and size <= _SMALL_DRAW:
             result = owner.draw(draw, header, size)
         else:
-            reader, words = self._readers(draw, size), np.frombuffer(header, np.uint32)
-            result = owner.run(lambda: owner.finished(reader(owner.leaves, words)))
-        self._keys.drawn += draw.count or 1
+            readers = transform.programs if transform else self._readers
+            arrays = list(map(owner.usable, transform.arrays)) if transform else []
+            if draw not in readers:
+                if transform:
+                    transform.check()
+                # What a transform computes may be worth several threads, however small the batch.
+                is_small = transform is None and size < WORTH_SPLITTING
+                readers[draw] = draws.reading(owner.like, draw, transform, arrays, is_small)
+            inputs = np.frombuffer(header, np.uint32), arrays
+            result = owner.run(lambda: owner.finished(readers[draw](owner.leaves, *inputs)))
+        self._drawn += draw.count or 1
         return result
 
     def _mixture(self, name: str) -> Mixture:
         if not isinstance(self._owner.like, Mixture):
             raise no_attribute(self, name, {name: _OUR_NAMES["pools"]})
         return self._owner.like
-
-
-def owner_of(memory: ReplayMemory) -> Owner:
-    """For the other layers, which move rows in and out and follow the memory's state."""
-    return memory._owner
-
-
-def _reader(like: Buffer, draw: Draw, size: int) -> Callable[..., Any]:
-    """`draw` as a function of a buffer's leaves and a header, which donates nothing.
-
-    It is compiled at once, outside the shield, so that a transform can be interrupted.
-    """
-    leaves, structure = jax.tree.flatten(like)
-    read = jax.jit(lambda leaves, header: draw(jax.tree.unflatten(structure, leaves), header))
-    with jax.disable_jit(False), jax.transfer_guard("allow"):
-        lowered = read.lower(leaves, np.zeros(draw.WORDS, np.uint32))
-    # What a transform computes may be worth several threads, however small the batch.
-    is_small = draw.transform is None and size < WORTH_SPLITTING
-    return lowered.compile(one_thread_options() if is_small else None)
 
 
 def _on_device(state: PyTree) -> PyTree:

@@ -1,17 +1,21 @@
-"""The adds and the updates of priorities that have returned, but have yet to reach the buffer.
+"""The calls that have returned, but have yet to reach the buffer.
 
-A call joins the queue in a single step, so a signal handler finds it whole wherever it interrupts.
+They are adds, ends of episodes, and updates of priorities. A call joins the queue in a single step,
+so a signal handler finds it whole wherever it interrupts. Threads may append while one removes.
 """
 
 import collections
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 
 from jaxreplay._src.memory.adds import Add, Form
+from jaxreplay._src.state import Change
 
 GROUPS_IN_A_SCAN = 16  # The queue is full at so many, and one compiled call then makes them all.
-_MOST_BYTES = 2**20
+_FULL_BYTES = 2**20
+_BYTES_OF_A_CALL = 400  # about what Python's own objects take
 _LONGEST_WITH_A_DRAW = 64  # steps, as in an actor's chunk
 
 
@@ -22,8 +26,11 @@ class Update(NamedTuple):
     reports_failure: bool  # False if the caller has other results of the same computation
 
 
+Call = Add | Update | Change
+
+
 class Group(NamedTuple):
-    """Consecutive calls that are made as one: a single update, or adds of one `form` and `envs`."""
+    """Consecutive calls that are made as one: adds of one `form` and `envs`, or one other call."""
 
     calls: list[Any]
     form: Form | None
@@ -35,50 +42,63 @@ class Group(NamedTuple):
 
     @property
     def joins_a_draw(self) -> bool:
-        """Each size of add that does is one more program for each kind of draw."""
+        """Whether it holds short adds. Each size that joins draws needs programs of its own."""
         return self.form is not None and self.calls[0].time <= _LONGEST_WITH_A_DRAW
+
+    @property
+    def is_update(self) -> bool:
+        return isinstance(self.calls[0], Update)
 
 
 class Pending:
-    def __init__(self) -> None:
+    def __init__(self, pools: int) -> None:
         self.failures: list[Exception] = []  # of dropped priorities, and not yet reported
-        self.rows_applied = 0
-        self.fullness = 0.0  # from 0 to 1
-        # Each call, and the rows of all adds up to and including it.
-        self._queue: collections.deque[tuple[Add | Update, int]] = collections.deque()
+        self.fullness = 0.0  # At 1, the calls are worth applying.
+        # Running totals since the memory was made: the rows added to each pool, and then the bytes.
+        self.applied = [0] * (pools + 1)
+        # Each call, and for an add the totals up to and including it.
+        self.queue: collections.deque[tuple[Call, list[int] | None]] = collections.deque()
 
     @property
-    def rows_so_far(self) -> int:
-        """Of all the adds since the memory was made, whether or not they still wait."""
+    def totals(self) -> list[int]:
+        """Of all adds, whether or not they still wait."""
         try:
-            return self._queue[-1][1]
+            newest = self.queue[-1][1]
         except IndexError:
-            return self.rows_applied
+            return self.applied
+        return newest or next((x for _, x in reversed(self.queue.copy()) if x), self.applied)
 
-    def append(self, call: Add | Update) -> None:
-        rows, share = 0, 1 / GROUPS_IN_A_SCAN
+    @property
+    def nbytes(self) -> int:
+        """How much memory the waiting adds take."""
+        return self.totals[-1] - self.applied[-1]
+
+    def append(self, call: Call) -> None:
+        """Only one thread at a time may append an add."""
+        totals, share = None, 1 / GROUPS_IN_A_SCAN
         if isinstance(call, Add):
-            form, time = call.form, call.time
-            rows = time * form.columns
-            share = time * max(share / form.usual_time, form.step_bytes / _MOST_BYTES)
-        self._queue.append((call, self.rows_so_far + rows))
+            form, time, totals = call.form, call.time, self.totals.copy()
+            totals[form.pool] += time * form.columns
+            totals[-1] += time * form.step_bytes + _BYTES_OF_A_CALL
+            share = time * max(share / form.usual_time, form.step_bytes / _FULL_BYTES)
+        self.queue.append((call, totals))
         self.fullness += share
 
     def groups(self) -> list[Group]:
         """The calls stay in the queue until `remove`, so a failure to apply them loses none."""
         groups: list[Group] = []
         form, envs, room, self.fullness = None, b"", 0, 0.0
-        for call, _ in self._queue.copy():
+        for call, _ in self.queue.copy():
             if isinstance(call, Add):
                 if call.form is not form or call.time > room or call.envs != envs:
                     form, envs, room = call.form, call.envs, call.form.usual_time
                     groups.append(Group([], form))
                 groups[-1].calls.append(call)
                 room -= call.time
-            elif self._is_computed(call):
+            elif isinstance(call, Change) or self._is_computed(call):
                 groups.append(Group([call], form := None))
             else:
-                del self._queue[sum(len(group.calls) for group in groups)]
+                del self.queue[sum(len(group.calls) for group in groups)]
         return groups
 
     def _is_computed(self, update: Update) -> bool:
@@ -94,9 +114,9 @@ class Pending:
             return False
         return True
 
-    def remove(self, groups: list[Group]) -> None:
+    def remove(self, groups: Iterable[Group]) -> None:
         """Forget the oldest `groups`, which have been applied."""
         for group in groups:
             for _ in group.calls:
-                self.rows_applied = self._queue[0][1]
-                self._queue.popleft()
+                self.applied = self.queue[0][1] or self.applied
+                self.queue.popleft()

@@ -5,7 +5,9 @@ handler that ran in between would find no buffer, and an exception would lose it
 """
 
 import _signal  # type: ignore[import-not-found]  # as `signal`, without its slow enums
+import ctypes
 import itertools
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +20,10 @@ from jaxreplay._src.xla.compat import enable_x64, is_tracing
 T = TypeVar("T")
 _SIGNALS = sorted(_signal.valid_signals())
 _config: Any = jax.config
+_Action = (
+    ctypes.c_uint64 * 32
+)  # room for any system's `struct sigaction`, which is only handed back
+_sigaction: Any = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *_: 0
 
 
 def uninterrupted(function: Callable[..., T], *args: Any) -> T:
@@ -35,9 +41,9 @@ class Shield:
         self._is_default_device = device == jax.local_devices()[0]
 
     def run(self, task: Callable[[], T]) -> T:
-        return uninterrupted(self._with_settings, task)
+        return uninterrupted(self.run_interruptibly, task)
 
-    def _with_settings(self, task: Callable[[], T]) -> T:
+    def run_interruptibly(self, task: Callable[[], T]) -> T:
         if is_tracing():  # A handler has interrupted a trace. Another thread is outside it.
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(self._with_own_settings, task).result()
@@ -68,13 +74,16 @@ class _Deferral:
     def __init__(self) -> None:
         handled = itertools.compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS)))
         self._handlers = {number: _signal.getsignal(number) for number in handled}
+        self._actions = {number: _Action() for number in self._handlers}
+        for number, action in self._actions.items():
+            _sigaction(number, None, action)
         self._due: list[tuple[int, Any]] = []
         self._is_holding = False
 
     def run(self, task: Callable[[], T]) -> T:
         try:
             for number in self._handlers:
-                _signal.signal(number, self._hear)
+                self._install(number, self._hear)
             self._is_holding = True
             return task()
         finally:
@@ -97,8 +106,15 @@ class _Deferral:
 
     def _restore(self) -> None:
         for number, handler in self._handlers.items():
-            if _signal.getsignal(number) == self._hear:  # unless a handler has set another
-                _signal.signal(number, handler)
+            if _signal.getsignal(number) in (self._hear, handler):  # unless one has set another
+                self._install(number, handler)
+
+    def _install(self, number: int, handler: Any) -> None:
+        """Python's call also removes what C code has put in front of it, as faulthandler does."""
+        try:
+            _signal.signal(number, handler)
+        finally:
+            _sigaction(number, self._actions[number], None)
 
     def _run_due(self) -> None:
         while self._due:

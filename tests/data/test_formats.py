@@ -96,7 +96,7 @@ CONTAINERS = {
     "zarr": lambda data, _: in_group(zarr.group(), by_name(data)),
     "generator": series(iter),
     "stream": series(Stream),
-    "objects": series(lambda data: [types.SimpleNamespace(**x) for x in data]),
+    "objects": series(lambda data: by_name([types.SimpleNamespace(**x) for x in data])),
     "steps": series(lambda data: [{"steps": x, "episode_id": 1} for x in data]),
 }
 
@@ -378,6 +378,27 @@ def test_a_memory_gets_zeros_for_absent_extras_and_needs_a_place_for_discounts()
     assert sorted(held(target.snapshot())) == sorted(wanted(EPISODES, FORMATS["drq"]))
     t = target.sample(16).data
     assert not t.extras["cost"].any() and (t.extras["action"] == t.action).all()
+
+
+def test_a_discount_that_a_generator_brings_late(monkeypatch):
+    monkeypatch.setattr(survey, "_KEPT_BYTES", 0)
+    first, *others = FORMATS["minari"].write(EPISODES[::-1])
+    first["discounts"] = first["discounts"] * 0 + 1
+    assert len(loaded(iter([first, *others]), layout="episodes")) == 20
+    del first["discounts"]
+    with pytest.raises(ValueError, match="needs 'discounts' in its first episode"):
+        loaded(iter([first, *others]), layout="episodes")
+
+
+def test_an_episode_that_changes_between_two_readings(monkeypatch):
+    class Shuffling(Decoded):
+        def __getitem__(self, i):
+            return super().__getitem__(i if not self.counts[i] else i - 1)
+
+    monkeypatch.setattr(survey, "_KEPT_BYTES", 0)
+    data = Shuffling(FORMATS["robomimic"].write(EPISODES))
+    with pytest.raises(ValueError, match=r"changed between two readings.*iter\(data\)"):
+        loaded(data, layout="episodes")
 
 
 OFFSETS = formats.with_offsets(EPISODES)

@@ -97,6 +97,7 @@ class Columns:
         self.table, self.naming, self.layout = table, naming, naming.layout
         self.key, self.is_member, self.has_steps = key, key is not None, has_steps
         self.title = f"episode {key!r}" if self.is_member else "data"
+        self._converted: dict[str, PyTree] = {}
         located = {role: naming.locate(table, role) for role in ROLES}
         self.paths = {role: paths for role, paths in located.items() if paths is not None}
 
@@ -125,7 +126,10 @@ class Columns:
         return jax.tree.map(one, paths)
 
     def get(self, role: str) -> PyTree:
-        return self._numeric(self.paths.get(role), role)
+        """The role's numeric arrays, or None."""
+        if role not in self._converted:
+            self._converted[role] = self._numeric(self.paths.get(role), role)
+        return self._converted[role]
 
     def extra(self, name: str) -> PyTree:
         """The column that `extras=` names. Minari's stand under `infos`."""

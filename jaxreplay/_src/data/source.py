@@ -53,8 +53,9 @@ class Rows:
 
         terminated, truncated, has_next, firsts, _ = stretch
         ended = stretch.with_final_rows(new.keep_final_obs)
-        # The positions of those rows, and then one past all rows, so that the list is never empty.
-        self._finals = np.append(ended + np.arange(1, len(ended) + 1), firsts[-1] + len(ended))
+        # The positions of those rows, and of each part's first row
+        self._finals = ended + np.arange(1, len(ended) + 1)
+        self._starts = firsts + np.searchsorted(ended, firsts)
         kind = np.where(truncated & ~has_next, np.uint8(OBS_ONLY), np.uint8(ORDINARY))
         kind = np.insert(np.where(terminated, np.uint8(TERMINAL), kind), ended + 1, OBS_ONLY)
         self.held = [Held.of_episodes(kind, int(firsts[-1]))]
@@ -62,22 +63,20 @@ class Rows:
         self.is_sequential = len(firsts) - 1 in (1, np.count_nonzero(terminated | truncated))
         # A part stays open until its last row has been read, so that it is not decoded again.
         self._open: dict[int, Step] = {}
-        self._unread = np.diff(firsts + np.searchsorted(ended, firsts))
+        self._unread = np.diff(self._starts)
 
     def data(self, positions: np.ndarray) -> PyTree:
         leaves = [np.zeros((positions.size, *x.shape), x.dtype) for x in self._spec.leaves]
-        wanted, firsts = np.flatnonzero(positions >= 0), self._stretch.firsts
+        wanted = np.flatnonzero(positions >= 0)
         at = positions.ravel()[wanted]
-        finals = np.searchsorted(self._finals, at, "right")  # so many, up to and with each row
-        is_final, step = self._finals.take(finals - 1, mode="clip") == at, at - finals
-        part = np.searchsorted(firsts, step, "right") - 1
         # Files are read in slices, so the rows are taken in runs of consecutive ones.
-        breaks = (np.diff(at) != 1) | (np.diff(wanted) != 1) | (np.diff(part) != 0)
-        bounds = [0, *np.flatnonzero(breaks) + 1, len(at)] if len(at) else []
-        for start, stop in itertools.pairwise(bounds):
-            run = [x[wanted[start] : wanted[start] + stop - start] for x in leaves]
-            steps = self._part(part[start], stop - start)
-            self._fill(run, steps, step[start:stop] - firsts[part[start]], is_final[start:stop])
+        breaks = np.flatnonzero((np.diff(at) != 1) | (np.diff(wanted) != 1)) + 1
+        for start, stop in itertools.pairwise([0, *breaks, len(at)]):
+            while start < stop:  # once for each part in the run
+                i = int(np.searchsorted(self._starts, at[start], "right")) - 1
+                n = min(stop - start, self._starts[i + 1] - at[start])
+                self._fill([x[wanted[start] :][:n] for x in leaves], i, at[start], n)
+                start += n
         return self._spec.unflatten(x.reshape(positions.shape + x.shape[1:]) for x in leaves)
 
     def _part(self, i: int, rows: int) -> Step:
@@ -88,11 +87,17 @@ class Rows:
             self._open[i] = steps
         return steps
 
-    def _fill(
-        self, run: list[np.ndarray], part: Step, steps: np.ndarray, is_final: np.ndarray
-    ) -> None:
-        """Write these steps of a part into `run`, with the next observation where `is_final`."""
-        at, nth, has_finals = slice(steps[0], steps[-1] + 1), steps - steps[0], is_final.any()
+    def _fill(self, run: list[np.ndarray], number: int, position: int, n: int) -> None:
+        """Write `n` rows from `position` on into `run`. All belong to the part of this `number`."""
+        part = self._part(number, n)
+        before, within = self._finals.searchsorted([position, position + n])
+        # A final observation's row repeats the step before it, and then takes its next observation.
+        finals = self._finals[before:within] - position
+        advances = np.ones(n, np.int64)
+        advances[finals] = 0
+        steps = advances.cumsum() - 1
+        first = position - before - self._stretch.firsts[number]
+        at, nth = slice(first + steps[0], first + steps[-1] + 1), steps - steps[0]
         columns = jax.tree.leaves(stored(part).replace(discount=part.discount))
         afters = jax.tree.leaves(part.final_obs)  # The observation's leaves come first in a Step.
         for out, i, leaf in zip(run, self._leaves, self._spec.leaves, strict=True):
@@ -100,13 +105,13 @@ class Rows:
                 out[:] = leaf.within("discount")
                 continue
             x = typed(read(columns[i], at), leaf.dtype, leaf.path)
-            if has_finals:
+            if len(finals):
                 x.take(nth, 0, out, mode="clip")
             else:
                 out[:] = x
-            if has_finals and leaf.within("obs"):
-                after = read(afters[i], at)[nth[is_final]]
-                out[is_final] = typed(after, leaf.dtype, "next_observations")
+            if len(finals) and leaf.within("obs"):
+                after = read(afters[i], at)[nth[finals]]
+                out[finals] = typed(after, leaf.dtype, "next_observations")
 
 
 def _matched(survey: Survey, new: Spec) -> list[int | None]:

@@ -72,7 +72,7 @@ class Tables:
             members = [group[name] for name in names[:_SAMPLED]]
         except ValueError:  # It is pickled.
             return None
-        tables = [x for x in map(as_group, members) if x is not None]
+        tables = [x for x in map(self._table, members) if x is not None]
         is_uniform = len(tables) > 1 and all({*x} == {*tables[0]} for x in tables)
         has_arrays = any(as_group(x) is None and getattr(x, "shape", ()) for x in members)
         if any(_has_actions(x, self.naming) or "steps" in x for x in tables) or (
@@ -99,9 +99,19 @@ class Tables:
         assert self._keys is not None
         return self._columns(self._fetch(self._keys[i]), self._keys[i])
 
+    def _table(self, member: Any) -> Group | None:
+        """As `as_group`, but any object will do whose attributes are an episode's columns."""
+        if (table := as_group(member)) is not None or hasattr(member, "shape"):
+            return table
+        table = as_group(getattr(member, "__dict__", None))
+        if table is None or not isinstance(member, Iterable) or _has_actions(table, self.naming):
+            return table
+        return None
+
     def _columns(self, member: Any, key: Any) -> Columns | None:
-        table, has_steps = as_group(member), False
-        if table is None and isinstance(self._keys, list):
+        table, has_steps = self._table(member), False
+        is_value = member is None or np.isscalar(member) or hasattr(member, "shape")
+        if table is None and is_value and isinstance(self._keys, list):
             return None
         if table is not None and "steps" in table and not _has_actions(table, self.naming):
             table, has_steps = as_group(member := table["steps"]), True
@@ -109,8 +119,6 @@ class Tables:
             if not (steps := list(member)):
                 return None
             table = as_group(steps)
-        elif table is None and hasattr(member, "__dict__"):
-            table = as_group(vars(member))
         if table is None:
             raise TypeError(
                 f"episode {key!r} must be a mapping of arrays, a table or a list of steps that are "

@@ -51,6 +51,7 @@ bench: .venv-bench/ready
 bench-memory: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.footprint.memory atari
 	.venv-bench/bin/python -m benchmarks.footprint.memory checkpoint
+	.venv-bench/bin/python -m benchmarks.footprint.held_rows
 	.venv-bench/bin/python -m benchmarks.footprint.data
 	.venv-bench/bin/python -m benchmarks.footprint.mapped
 	.venv-bench/bin/python -m benchmarks.footprint.soak

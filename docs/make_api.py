@@ -9,6 +9,7 @@ from typing import Any
 
 import jaxreplay
 import jaxreplay.flashbax
+import jaxreplay.orbax
 from jaxreplay._src.actors.worker import Actor
 
 SECTIONS = {
@@ -78,6 +79,9 @@ def build() -> str:
             text += entry("Actor", Actor, 4)
             text += entry("gymnasium.record", jaxreplay.gymnasium.record, 3)
             text += entry("gymnasium.make_buffer", jaxreplay.gymnasium.make_buffer, 3)
+        if "save" in names:
+            text += entry("orbax.Save", jaxreplay.orbax.Save, 3)
+            text += entry("orbax.Restore", jaxreplay.orbax.Restore, 3)
     text += FLASHBAX + entry("flashbax.from_state", jaxreplay.flashbax.from_state, 3)
     text += entry("flashbax.vault.Vault", jaxreplay.flashbax.vault.Vault, 3)
     return text.rstrip() + "\n"

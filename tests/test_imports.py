@@ -91,7 +91,7 @@ def test_only_compat_knows_versions_and_private_parts_of_jax():
 def test_only_public_names_show():
     shown = {name for name in dir(jaxreplay) if not name.startswith("_")}
     layers = {name for name in shown if inspect.ismodule(getattr(jaxreplay, name))}
-    assert layers <= {"flashbax", "gymnasium"}
+    assert layers <= {"flashbax", "gymnasium", "orbax"}
     assert shown - layers == set(jaxreplay.__all__)
 
 

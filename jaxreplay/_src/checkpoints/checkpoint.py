@@ -5,7 +5,7 @@ from typing import Any, TypeVar, overload
 
 import jax
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.checkpoints.locations import PathLike as PathLike
 from jaxreplay._src.checkpoints.processes import Team
@@ -93,11 +93,11 @@ def target(like: B | Callable[[], B]) -> B:
         abstract = make.eval_shape()
     except jax.errors.JAXTypeError:  # The function looks at values, as `from_dataset` does.
         return _check_buffer(like(), wanted)
-    if all(x is None for x in rows.gammas(abstract)):
+    if all(x is None for x in state.gammas(abstract)):
         return abstract
     # JAX drops the computation of everything that is not returned.
-    real = jax.jit(lambda: rows.gammas(make()))()
-    by_identity = {id(x): gamma for x, gamma in zip(rows.gammas(abstract), real, strict=True)}
+    real = jax.jit(lambda: state.gammas(make()))()
+    by_identity = {id(x): gamma for x, gamma in zip(state.gammas(abstract), real, strict=True)}
     return jax.tree.map(lambda x: by_identity.get(id(x), x), abstract)
 
 

@@ -24,7 +24,8 @@ from jaxreplay._src.buffers.members import Members as Members
 from jaxreplay._src.buffers.members import placement as placement
 from jaxreplay._src.buffers.mixture import mixture
 from jaxreplay._src.buffers.routing import Change as Change
-from jaxreplay._src.buffers.sharded import folded, sharded
+from jaxreplay._src.buffers.sharded import placed
+from jaxreplay._src.buffers.sharded import shards_along as shards_along
 from jaxreplay._src.buffers.weights import Normalize as Normalize
 from jaxreplay._src.config import BufferConfig, Config
 from jaxreplay._src.inputs.spec import Shape
@@ -53,17 +54,13 @@ def config_of(buffer: Buffer) -> BufferConfig:
 def abstract(config: BufferConfig, vmapped_axes: Shape = ()) -> Buffer:
     """A buffer of this config that takes no memory.
 
-    Shards go on the first devices or, where those are too few, all on one.
+    Shards go on the current mesh or the first devices or, where those do not suit, all on one.
     """
 
     def one(pool: Config) -> Buffer:
         if pool.axis_name is None:
             return constructors.empty(pool)
-        devices, shards = jax.devices(), pool.shards
-        if len(devices) < shards or (len(devices) > shards and jax.process_count() > 1):
-            return folded(constructors.empty(pool), shards, pool.axis_name)
-        mesh = jax.make_mesh((shards,), (pool.axis_name,), devices=devices[:shards])
-        return sharded(lambda *_: constructors.empty(pool), None, pool.capacity, mesh=mesh)
+        return placed(functools.partial(constructors.empty, pool), pool.shards, pool.axis_name)
 
     def make() -> Buffer:
         pools, names = [one(pool) for pool in config.pools], config.names

@@ -236,6 +236,7 @@ def assert_stays_in_place(kind, sampler, step, most=2):
     ("message", "mistake"),
     [
         ("no top", lambda b: b.top(1)),
+        ("items have no index_at", lambda b: b.index_at(0)),
         ("no peek or pop", lambda b: b.pop(1)),
         (
             "at most once",
@@ -249,7 +250,7 @@ def assert_stays_in_place(kind, sampler, step, most=2):
             ),
         ),
         ("must divide among 8", lambda b: b.sample(KEY, 12)),
-        ("must come from item_buffer", lambda b: jr.mixture({"a": b}, {"a": 1})),
+        ("cannot be sharded", lambda b: jr.mixture({"a": b}, {"a": 1})),
         ("takes a constructor", lambda b: jr.sharded(b, 0, 8, mesh=make_mesh())),
         (
             "axis must be one of",
@@ -328,3 +329,21 @@ def test_a_replicated_buffer_is_a_carry_inside_shard_map_as_the_error_advises():
     with pytest.raises(TypeError, match="pcast"):
         on_devices(lambda buffer: buffer)
     assert on_devices(lambda buffer: lax.pcast(buffer, "data", to="varying")) == [0, 1, 2, 3]
+
+
+@pytest.mark.skipif(VERSION < (0, 8), reason="JAX had no pcast.")
+def test_a_buffer_made_inside_shard_map_may_vary_along_one_of_several_axes():
+    def scanned(cast, items):
+        buffer = cast(jr.item_buffer(0, 4))
+        return lax.scan(lambda b, x: (b.add(x), None), buffer, items)[0].peek(2).data
+
+    def on_devices(run):
+        mesh = make_mesh((2, 2), ("data", "model"))
+        each = shard_map(run, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+        return jax.jit(each)(np.arange(4)).tolist()
+
+    assert on_devices(lambda items: jr.item_buffer(0, 4).add(items).peek(2).data) == [0, 1, 2, 3]
+    with pytest.raises(TypeError, match="pcast"):
+        on_devices(functools.partial(scanned, lambda buffer: buffer))
+    cast = functools.partial(lax.pcast, axis_name="data", to="varying")
+    assert on_devices(functools.partial(scanned, cast)) == [0, 1, 2, 3]

@@ -217,6 +217,37 @@ def test_a_target_that_is_large_enough_loses_nothing_silently():
     assert moved(24, 4).size == moved(24, 2).size == 18
 
 
+@pytest.mark.parametrize("envs", [1, 4, 32])
+@pytest.mark.first_is_quick
+def test_episodes_are_dealt_across_the_shards(envs):
+    """With 32, the lanes could stay as they are, but the episodes are all in the first shard's."""
+    rollout = rollouts.steps(list(range(18)), terminated=list(range(2, 18, 3)))
+    example, options = row(rollout, (0, 0)), {"autoreset": "same_step"}
+    source = jr.transition_buffer(example, 18 * envs, num_envs=envs, **options)
+    source = jr.transfer(rollouts.holding(rollout), source)
+    options |= {"num_envs": 32, "mesh": make_mesh((4,))}
+    moved = jr.transfer(source, jr.sharded(jr.transition_buffer, example, 576, **options))
+    batch = jax.device_get(moved.get(moved.epoch(KEY, 576)))
+    assert sorted(batch.data.obs[batch.valid]) == list(range(18))
+    assert sorted(np.bincount(batch.index.slot[batch.valid] // 144)) == [3, 3, 6, 6]
+
+
+@slow
+def test_running_episodes_stay_in_their_environments_while_others_are_dealt():
+    rollout = rollouts.steps(list(range(12)), terminated=[2, 5, 8, 11])
+    example, options = row(rollout, (0, 0)), {"num_envs": 4, "autoreset": "same_step"}
+    source = jr.transition_buffer(example, 64, **options).add(rollout, envs=[0])
+    source = source.add(rollouts.steps([20, 21]), envs=[1])
+    target = jr.sharded(jr.transition_buffer, example, 64, mesh=make_mesh((2,)), **options)
+    moved = jr.transfer(source, target)
+    assert moved.sample(KEY, 8).valid.all()
+    batch = jax.device_get(
+        (moved := moved.add(rollouts.steps([22]), envs=[1])).get(moved.epoch(KEY, 64))
+    )
+    pairs = dict(zip(batch.data.obs[batch.valid], batch.data.next_obs[batch.valid], strict=True))
+    assert (len(pairs), pairs[20], pairs[21]) == (14, 21, 22)
+
+
 def held(buffer):
     items, mask = buffer.contents()
     return items[mask].tolist()
@@ -244,6 +275,21 @@ def test_items_cross_between_any_numbers_of_shards():
     single = jr.transfer(fewer, jr.item_buffer(0, 12, sampler=LINEAR))
     assert (spread.size, spread.added, held(single)) == (11, 11, list(range(3, 11)))
     assert single.priorities(single.peek(8).index).tolist() == list(range(4, 12))
+
+
+@slow
+def test_the_newest_items_of_unequal_shards_stay_and_small_transfers_take_turns():
+    def over(capacity):
+        return jr.sharded(jr.item_buffer, 0, capacity, mesh=make_mesh((4,)))
+
+    source = over(64).add(np.arange(16))
+    for first in range(16, 64, 16):  # Only the parts of two shards are kept.
+        source = source.add(first + np.arange(16), mask=np.arange(16) < 8)
+    assert held(jr.transfer(source, jr.item_buffer(0, 8))) == list(range(48, 56))
+    spread = over(8)
+    for item in range(4):
+        spread = jr.transfer(jr.item_buffer(0, 1).add(item), spread)
+    assert spread.sample(KEY, 4).data.tolist() == [0, 1, 2, 3]
 
 
 def test_a_reservoir_goes_on_as_if_it_had_seen_everything():

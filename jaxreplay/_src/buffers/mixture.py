@@ -103,6 +103,11 @@ def mixture(pools: Mapping[str, Buffer], shares: Mapping[str, Any]) -> Mixture:
         raise TypeError(f"pools must be a dict from names to buffers, not empty, got {pools!r}.")
     singles: dict[str, Core] = {}
     for name, pool in pools.items():
+        if isinstance(pool, Buffer) and pool._router.config.pools[0].axis_name is not None:
+            raise TypeError(
+                f"pool {name!r} is sharded, and a mixture's pools cannot be sharded: each shard "
+                f"draws a fixed part of a batch. Sample each buffer, and concatenate the batches."
+            )
         if (core := _single(pool)) is None:
             raise TypeError(
                 f"pool {name!r} must come from item_buffer, transition_buffer or sequence_buffer, "

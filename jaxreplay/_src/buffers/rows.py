@@ -17,7 +17,6 @@ from jaxreplay._src.buffers.members import Members as Members
 from jaxreplay._src.buffers.members import placement as placement
 from jaxreplay._src.buffers.pools import Pools
 from jaxreplay._src.buffers.routing import Change as Change
-from jaxreplay._src.buffers.sharded import folded as folded
 from jaxreplay._src.buffers.weights import Normalize as Normalize
 from jaxreplay._src.config import Reach
 from jaxreplay._src.inputs.options import Autoreset, Padding, Stacks

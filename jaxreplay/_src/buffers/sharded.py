@@ -46,13 +46,12 @@ class Shards(Router):
 
     REFUSALS: ClassVar[Mapping[str, str]] = {
         "top": "a sharded buffer has no top: priorities are ordered only within a shard.",
-        "index_at": "a sharded buffer has no index_at: each shard has its own ages. Use Recent.",
         "peek": "a sharded buffer has no peek or pop: each shard has its own oldest item.",
     }
 
     @property
     def shards(self) -> int:
-        return math.prod(self.mesh.shape[name] for name in _names(self.axis_name))
+        return shards_along(self.mesh, self.axis_name)
 
     @property
     def stacked_axes(self) -> tuple[int, ...]:
@@ -63,6 +62,10 @@ class Shards(Router):
 
     # Running a function on every shard
 
+    @property
+    def _is_explicit(self) -> bool:
+        return self.mesh is not None and _names(self.axis_name)[0] in _explicit_axes(self.mesh)
+
     def split(self, axis: int | None) -> P:
         return _spec(axis, self.axis_name)
 
@@ -71,8 +74,8 @@ class Shards(Router):
 
         The results are concatenated along `out_axis`. If that is None, all must be the same.
         """
-        if explicit := _explicit_axes(self.mesh):
-            names = self.axis_name if explicit.issuperset(_names(self.axis_name)) else ()
+        if _explicit_axes(self.mesh):
+            names = self.axis_name if self._is_explicit else ()
             args = jax.tree.map(
                 lambda x, axis: compat.reshard(x, NamedSharding(self.mesh, _spec(axis, names))),
                 args,
@@ -128,11 +131,32 @@ class Shards(Router):
         shards, axis = self.replace(cores=()), self._result_axis(index)
         return _from_owners(shards, result, index.slot, self._slots_each, axis)
 
+    def read(self, op: Op, *args: PyTree, pool: int | None = None) -> Any:
+        if op is not Core.index_at:
+            return super().read(op, *args, pool=pool)
+        config, (age, env) = self.cores[0].config, args
+        if config.storage == "items":
+            raise TypeError(
+                "sharded items have no index_at: each shard has its own ages. Use Recent."
+            )
+        # The index of an environment's first slot takes the question to that environment's shard.
+        first = jnp.clip(env, -1, config.lanes) * (self._slots_each // config.num_envs)
+        lanes = self._as_batch(Index(first, jnp.zeros_like(first, jnp.uint32)))
+        return self.read_at(_index_at, lanes, age)
+
+    def _as_batch(self, index: Index) -> Index:
+        """`index`, split along its last axis as a drawn one is, if that axis divides."""
+        shape = index.slot.shape
+        axis = len(shape) - 1 if shape and shape[-1] % self.shards == 0 else None
+        return self.mapped(lambda same: same, (index,), _along(axis, (index,)), axis)
+
     def _result_axis(self, index: Index) -> int | None:
-        """The axis along which the index's type says that it is split, or else the last."""
+        """Under Explicit axes, the one along which the index is split. Otherwise the last."""
         shape, spec = np.shape(index.slot), jax.typeof(index.slot).sharding.spec
-        axes = [*(i for i, names in enumerate(spec) if names), len(shape) - 1]
-        return axes[0] if shape and shape[axes[0]] % self.shards == 0 else None
+        axes = (
+            [i for i, names in enumerate(spec) if names] if self._is_explicit else [len(shape) - 1]
+        )
+        return axes[0] if shape and axes and shape[axes[0]] % self.shards == 0 else None
 
     # Adding and drawing
 
@@ -171,7 +195,7 @@ class Shards(Router):
     def shuffle(self, key: Array, batch_size: int) -> Index:
         args = self.survey(Core.everything), key
         shuffle = functools.partial(shuffled, batch_size=batch_size)
-        return self.mapped(shuffle, args, _along(None, args), None)
+        return self._as_batch(self.mapped(shuffle, args, _along(None, args), None))
 
 
 class Folded(Shards):
@@ -205,6 +229,11 @@ def _names(axis_name: AxisName) -> tuple[str, ...]:
     return (axis_name,) if isinstance(axis_name, str) else axis_name
 
 
+def shards_along(mesh: Mesh, axis_name: AxisName) -> int:
+    """How many devices lie along these axes; 0 if the mesh lacks one."""
+    return math.prod(mesh.shape.get(name, 0) for name in _names(axis_name))
+
+
 def _explicit_axes(mesh: Mesh) -> set[str]:
     kinds = zip(mesh.axis_names, mesh.axis_types, strict=True)
     return {name for name, kind in kinds if kind == AxisType.Explicit}
@@ -217,6 +246,10 @@ def _spec(axis: int | None, names: AxisName) -> P:
 def _along(axis: int | None, tree: PyTree) -> PyTree:
     """For each leaf, `axis` if it has that axis, and otherwise None."""
     return jax.tree.map(lambda x: axis if axis is not None and np.ndim(x) > axis else None, tree)
+
+
+def _index_at(core: Core, lane: Index, age: Array) -> Index:
+    return core.index_at(age, lane.slot // (core.layout.num_slots // core.config.num_envs))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -235,9 +268,15 @@ def _from_owners(router: Shards, answers: PyTree, slot: Array, each: int, axis: 
     return router.mapped(pick, (answers, slot), in_axes, axis)
 
 
-def folded(shard: Buffer, count: int, axis_name: AxisName) -> Buffer:
-    """`count` copies of `shard`, as the shards of one buffer on one device."""
-    core = shard._router.cores[0].as_shard(count, axis_name)
+def placed(make_shard: Callable[[], Buffer], count: int, axis_name: AxisName) -> Buffer:
+    """`count` shards on the current mesh or the first devices. If those do not suit, on one."""
+    mesh, devices, names = compat.current_mesh(), jax.devices(), _names(axis_name)
+    suffice = len(devices) == count or (len(devices) > count and jax.process_count() == 1)
+    if mesh is None and suffice:
+        mesh = jax.make_mesh((count, *[1] * len(names[1:])), names, devices=devices[:count])
+    if mesh is not None and shards_along(mesh, names) == count:
+        return sharded(lambda *_: make_shard(), None, count, mesh=mesh, axis=names)
+    core = make_shard()._router.cores[0].as_shard(count, axis_name)
     core = jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), core)
     return Buffer(Folded((core,), None, axis_name, count))  # type: ignore[arg-type]
 
@@ -290,7 +329,7 @@ def sharded(
             f"axis_types, or name only one of them."
         )
     name = names if len(names) > 1 else names[0]
-    shards = math.prod(mesh.shape[x] for x in names)
+    shards = shards_along(mesh, name)
     capacity = ceil_div(arguments.integer(capacity, "capacity"), shards)
     if "num_envs" in options:
         num_envs = arguments.integer(options["num_envs"], "num_envs")

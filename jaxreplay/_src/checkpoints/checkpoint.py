@@ -10,6 +10,7 @@ from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.checkpoints.locations import PathLike as PathLike
 from jaxreplay._src.checkpoints.processes import Team
 from jaxreplay._src.checkpoints.reader import Checkpoint, reading
+from jaxreplay._src.checkpoints.resharding import load_onto, rebuilt_here
 from jaxreplay._src.checkpoints.tables import table_reader
 from jaxreplay._src.checkpoints.writer import Notes as Notes
 from jaxreplay._src.checkpoints.writer import save_rows
@@ -49,6 +50,9 @@ def load(path: PathLike, like: None = None) -> Buffer: ...
 def load(path: PathLike, like: Buffer | Callable[[], Buffer] | None = None) -> Buffer:
     """Read a checkpoint that `save` wrote. The run goes on bit for bit, and old indices work.
 
+    Only the number of shards may differ, in `like` or under `jax.set_mesh`. The rows are then dealt
+    out in chunks, as by `transfer`, and old indices are stale.
+
     Args:
         path: As for `save`. It may be read-only.
         like: The function that makes the buffer, which is only traced and so takes no memory, or
@@ -72,13 +76,13 @@ def load(path: PathLike, like: Buffer | Callable[[], Buffer] | None = None) -> B
         [7]
     """
     if like is None:
-        team = Team.of(Checkpoint.open(path).rebuilt())
-        return reading(path, lambda checkpoint: checkpoint.load(checkpoint.rebuilt()), team)
+        team = Team.of(rebuilt_here(Checkpoint.open(path)))
+        return reading(path, lambda saved: load_onto(saved, rebuilt_here(saved)), team)
     buffer = target(like)
 
     def read(checkpoint: Checkpoint) -> Buffer:
         checkpoint.check(buffer)
-        return checkpoint.load(buffer)
+        return load_onto(checkpoint, buffer)
 
     return reading(path, read, Team.of(buffer))
 

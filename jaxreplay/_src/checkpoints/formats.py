@@ -18,10 +18,20 @@ def manifest_of(buffer: Buffer) -> dict[str, Any]:
 
 
 def differences(saved: Settings, like: Buffer) -> dict[str, tuple[Any, Any]]:
-    """The saved value and that of `like`, for each setting in which they differ."""
-    own = dict(saved)
+    """The saved value and that of `like`, for each setting in which they differ.
+
+    The number of shards may differ, and with it how far the capacity was rounded up.
+    """
+    own, config = dict(saved), state.config_of(like)
     axes = own.pop(VMAPPED), list(state.Members.of(like).vmapped_axes)
-    return ({} if axes[0] == axes[1] else {VMAPPED: axes}) | state.config_of(like).differences(own)
+    found = ({} if axes[0] == axes[1] else {VMAPPED: axes}) | config.differences(own)
+    if "shards" in found and "storage" not in found:
+        old, new = (x or 1 for x in found.pop("shards"))
+        if "capacity" in found and -new < found["capacity"][0] - found["capacity"][1] < old:
+            del found["capacity"]
+        if "num_envs" in saved:  # That counts one shard's.
+            found["num_envs"] = saved["num_envs"] * old, config.pools[0].lanes
+    return {name: pair for name, pair in found.items() if pair[0] != pair[1]}
 
 
 def by_pool(settings: Settings) -> dict[str, Settings]:

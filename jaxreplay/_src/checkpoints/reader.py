@@ -83,8 +83,8 @@ class Checkpoint:
         if differences:
             raise ValueError(
                 f"{self.root} holds another kind of buffer: {'; '.join(differences[:4])}. Make "
-                f"`like` with the arguments that made the saved buffer. To change them, use "
-                f"jaxreplay.transfer(jaxreplay.load(path), like)."
+                f"`like` with the arguments that made the saved buffer. To change them, pass "
+                f"a new buffer to jaxreplay.transfer(path, buffer)."
             )
         self.check_gamma(like)
 
@@ -92,6 +92,10 @@ class Checkpoint:
         gammas.check(like, lambda pool: self.array("storage-gamma", pool))
 
     # Reading onto the host
+
+    def has(self, name: str, pool: int = 0) -> bool:
+        """An array that came with a later release may be absent."""
+        return self._prefixes[pool] + name in self._files
 
     def array(self, name: str, pool: int | None = 0, at: tuple[int, ...] = ()) -> np.ndarray:
         """One of a pool's logical arrays, or for None the mixture's; or its part `at` some axes."""

@@ -12,6 +12,7 @@ from jaxreplay._src.checkpoints import formats
 from jaxreplay._src.checkpoints.folders import Manifest
 from jaxreplay._src.checkpoints.locations import Location
 from jaxreplay._src.config import BufferConfig
+from jaxreplay._src.xla.compat import current_mesh
 
 
 def rebuild(root: Location, manifest: Manifest, inert: bool) -> Buffer:
@@ -19,7 +20,7 @@ def rebuild(root: Location, manifest: Manifest, inert: bool) -> Buffer:
         key: manifest[key] for key in ("settings", "containers", "axis") if key in manifest
     }
     try:
-        setting = jax.dtypes.canonicalize_dtype(float), *jax.devices()
+        setting = jax.dtypes.canonicalize_dtype(float), current_mesh(), *jax.devices()
         return _abstract(json.dumps(described), inert, setting)
     except (ValueError, TypeError, LookupError, AttributeError) as error:
         raise ValueError(

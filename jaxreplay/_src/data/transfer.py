@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -11,6 +12,10 @@ import numpy as np
 
 from jaxreplay._src import state
 from jaxreplay._src.buffers.base import Buffer
+from jaxreplay._src.checkpoints.locations import PathLike
+from jaxreplay._src.checkpoints.processes import Team
+from jaxreplay._src.checkpoints.reader import Checkpoint
+from jaxreplay._src.checkpoints.source import saved_source
 from jaxreplay._src.config import Config
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.memory import access
@@ -23,7 +28,11 @@ T = TypeVar("T", bound=Buffer | ReplayMemory)
 
 
 def transfer(
-    source: Buffer | ReplayMemory, target: T, *, pool: str | None = None, keep_newest: bool = False
+    source: Buffer | ReplayMemory | PathLike,
+    target: T,
+    *,
+    pool: str | None = None,
+    keep_newest: bool = False,
 ) -> T:
     """`target`, given what `source` holds, oldest first and with its priorities.
 
@@ -34,8 +43,8 @@ def transfer(
     Call it outside `jit`. Both arguments stay usable. Indices of `source` mean nothing afterwards.
 
     Args:
-        source: A buffer, or a `ReplayMemory` under any store.
-        target: Likewise. A memory is changed and returned.
+        source: A buffer, a `ReplayMemory` under any store, or a checkpoint's path, which streams.
+        target: A buffer or a memory. A memory is changed and returned.
         pool: If the target is a mixture and the source is not, the pool that gets the rows.
         keep_newest: If the target's capacity is enough, but whole episodes do not fit its
             environments, that is an error. With True, their oldest rows are left behind instead.
@@ -46,7 +55,9 @@ def transfer(
         >>> large.add(4).peek(3).data.tolist()
         [2, 3, 4]
     """
-    old, new = real_buffer(source, "source"), real_buffer(target, "target")
+    saved = Checkpoint.open(source) if isinstance(source, str | os.PathLike | dict) else None
+    old = real_buffer(source, "source") if saved is None else saved.rebuilt(inert=True)
+    new = real_buffer(target, "target", may_span_processes=saved is not None)
     if source is target and isinstance(source, ReplayMemory):
         raise ValueError("source and target are the same memory. Transfer its snapshot() instead.")
     pools = _target_pools(old, new, pool)
@@ -55,18 +66,20 @@ def transfer(
     with contextlib.ExitStack() as locks:
         for memory in sorted(memories, key=id):  # One order for all, so that no two calls deadlock.
             locks.enter_context(access.exclusive(memory))
-        read = (
-            MemorySink(source).read if isinstance(source, ReplayMemory) else lambda op: op(source)
-        )
-        config = state.config_of(new).pools
-        sources = {to: _stored(read, old, i, config[to]) for i, to in enumerate(pools)}
+        configs = state.config_of(new).pools
+        sources = {
+            to: saved_source(saved, i, configs[to], Team.of(new))
+            if saved
+            else _stored(source, old, i, configs[to])
+            for i, to in enumerate(pools)
+        }
         is_memory = isinstance(target, ReplayMemory)
         sink: Any = MemorySink(target) if is_memory else BufferSink(jax.tree.map(jnp.copy, target))
         move(sources, sink, "Transferring", keep_newest=keep_newest, may_shrink=True)
         return target if is_memory else sink.buffer
 
 
-def real_buffer(buffer: Any, name: str) -> Buffer:
+def real_buffer(buffer: Any, name: str, may_span_processes: bool = False) -> Buffer:
     """The buffer, or a memory's abstract one."""
     if isinstance(buffer, ReplayMemory):
         return access.like(buffer)
@@ -75,10 +88,9 @@ def real_buffer(buffer: Any, name: str) -> Buffer:
     leaves = jax.tree.leaves(buffer)
     if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in leaves):
         raise TypeError(f"{name} must have real contents. Make this call outside jit and vmap.")
-    if not all(getattr(x, "is_fully_addressable", True) for x in leaves):
+    if not may_span_processes and not all(getattr(x, "is_fully_addressable", True) for x in leaves):
         raise ValueError(
-            f"{name} is spread over several processes. Save the source, and use its checkpoint in "
-            f"a program of one process."
+            f"{name} is spread over several processes. Save the source, and pass its path instead."
         )
     return buffer
 
@@ -104,11 +116,18 @@ def _target_pools(source: Buffer, target: Buffer, pool: str | None) -> list[int]
     return [state.config_of(target).position(name) for name in old or [pool]]
 
 
-def _stored(read: Read, like: Buffer, pool: int, new: Config) -> Stored:
-    """One pool of the buffer that `read` reads, and that `like` is shaped as."""
+def _stored(source: Any, like: Buffer, pool: int, new: Config) -> Stored:
+    """One pool of a buffer or a memory, which is shaped as `like`."""
+
+    def read(op: Callable[[Buffer], Any]) -> Any:
+        return access.read(source, op) if isinstance(source, ReplayMemory) else op(source)
+
     config, members = state.config_of(like).pools[pool], Members.of(like)
     read_rows = functools.partial(_read_rows, read, members, pool, config)
-    return Stored(config, arrays_of(read, members, pool, None), read_rows, new)
+    stored = Stored(config, arrays_of(read, members, pool, None), read_rows, new)
+    if isinstance(source, ReplayMemory):  # Its count does not stop at 2**31 - 1.
+        stored.held[0] = stored.held[0]._replace(added=access.added(source, pool))
+    return stored
 
 
 def _read_rows(

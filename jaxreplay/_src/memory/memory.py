@@ -17,6 +17,7 @@ from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.mixture import Mixture
 from jaxreplay._src.checkpoints.locations import PathLike
 from jaxreplay._src.checkpoints.reader import Checkpoint
+from jaxreplay._src.checkpoints.resharding import rebuilt_here
 from jaxreplay._src.inputs import arguments
 from jaxreplay._src.inputs.casts import fetched, owned
 from jaxreplay._src.inputs.spec import Shape
@@ -126,7 +127,7 @@ class ReplayMemory:
             >>> memory.sample(2).data.tolist()
             [7, 7]
         """
-        memory = cls(stores.blank, Checkpoint.open(path).rebuilt(), store=store, seed=seed)
+        memory = cls(stores.blank, rebuilt_here(Checkpoint.open(path)), store=store, seed=seed)
         try:
             memory._load(path, continue_episodes, checks_gamma=False)
         except BaseException:
@@ -340,8 +341,8 @@ class ReplayMemory:
     def load(self, path: PathLike, *, continue_episodes: bool = False) -> None:
         """Replace the contents by a checkpoint's. If that fails, they stay as they were.
 
-        The checkpoint must have this memory's settings and gamma. Under the same `seed`, the draws
-        go on with the keys that the memory that saved it would have used.
+        The checkpoint must have this memory's settings and gamma, but may have other shards. Under
+        the same `seed`, the draws go on with the keys that the saved memory would have used.
 
         Args:
             path: As for `jaxreplay.load`.

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxreplay._src import state
 from jaxreplay._src.buffers.base import Buffer
+from jaxreplay._src.checkpoints import resharding
 from jaxreplay._src.checkpoints.locations import PathLike
 from jaxreplay._src.checkpoints.processes import Team
 from jaxreplay._src.checkpoints.reader import Checkpoint, reading
@@ -25,9 +26,10 @@ from jaxreplay._src.inputs.spec import Leaf
 from jaxreplay._src.memory import room
 from jaxreplay._src.memory.columns import WORTH_COMPRESSING, Column, Compressed, Plain, row_bytes
 from jaxreplay._src.memory.folder import Folder
-from jaxreplay._src.memory.host_table import HostLeaves, HostTable, Name
+from jaxreplay._src.memory.host_table import HostLeaves, HostTable, Name, take_writes, with_tickets
 from jaxreplay._src.memory.owner import Owner
-from jaxreplay._src.state import Table, placement
+from jaxreplay._src.moving.moves import BufferSink
+from jaxreplay._src.state import Change, Table, placement
 from jaxreplay._src.xla.arrays import NOWHERE, from_key_bits
 
 StoreName = Literal["device", "host", "compressed"]
@@ -70,8 +72,7 @@ def build(store: Store, make: functools.partial[Buffer]) -> Owner:
 
 def blank(like: Buffer) -> Buffer:
     """A buffer of zeros, which is good only for being replaced by a checkpoint's."""
-    zeros = functools.partial(jax.tree.map, lambda x: jnp.zeros(x.shape, x.dtype), like)
-    return jax.jit(zeros, out_shardings=state.Members.of(like).placements(like))()
+    return resharding.zeros(like, state.Members.of(like))
 
 
 def _on_device(make: functools.partial[Buffer]) -> Buffer:
@@ -209,10 +210,16 @@ def load(owner: Owner, store: Store, path: PathLike, checks_gamma: bool) -> Note
         checkpoint.check(owner.buffer if checks_gamma else owner.like)
         if owner.host is None:
             _free_tables_if_empty(owner)
-            return checkpoint.load(owner.like), None, checkpoint.notes
+            return resharding.load_onto(checkpoint, owner.like), None, checkpoint.notes
         # Files take their room on the disk at once, so those that hold nothing are used again.
         reuses = isinstance(store, Folder) and _is_new(owner)
         columns = owner.host.columns if reuses else _allocate(store, owner.like)
+        if resharding.has_other_shards(checkpoint, owner.like):
+            empty = resharding.emptied(checkpoint, owner.like)
+            empty = _with_host_tables(state.with_tables(empty, state.tables(owner.like)), 0)
+            sink = _HostSink(_placed(empty, owner.like), HostLeaves(columns))
+            resharding.deal(checkpoint, sink, Team())
+            return sink.buffer, sink.host, checkpoint.notes
         buffer, tables = checkpoint.bookkeeping(owner.like), state.tables(owner.like)
         for i, like in enumerate(tables):
             table = HostTable.zeros(like.spec, like.rows, i)
@@ -230,6 +237,22 @@ def load(owner: Owner, store: Store, path: PathLike, checks_gamma: bool) -> Note
         raise
     owner.hold(buffer, host)
     return notes
+
+
+class _HostSink(BufferSink):
+    """Fills a buffer of host tables that no memory holds yet."""
+
+    def __init__(self, buffer: Buffer, host: HostLeaves) -> None:
+        super().__init__(_bound(buffer, host))
+        self.host = host
+        self._apply = jax.jit(lambda *args: take_writes(state.apply(*args)), donate_argnums=0)
+
+    def write(self, change: Change) -> None:
+        sources: list[np.ndarray] = []
+        change = with_tickets(change, sources)
+        self.host.admit(sum(x.nbytes for x in sources))
+        self.buffer, writes = self._apply(self.buffer, change)
+        self.host.write(writes, sources)
 
 
 def _is_new(owner: Owner) -> bool:

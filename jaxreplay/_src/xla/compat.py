@@ -75,14 +75,22 @@ def vary(tree: T, axes: frozenset[Any]) -> T:
 def as_carry(tree: T) -> T:
     """New arrays, in the types that operations will give them, as a loop's carry must be.
 
-    They vary along the axes of an enclosing `shard_map`, and belong to an explicit current mesh.
+    They belong to an explicit current mesh, and vary along the axis of an enclosing `shard_map`.
+    If that has several, nothing tells which the data will vary along. A wrong guess could not be
+    undone, whereas without one JAX's error names the `pcast` that is needed.
     """
     if _VERSION < (0, 6):
         return tree
     mesh = jax.sharding.get_abstract_mesh()
     if AxisType.Explicit in mesh.axis_types:
         tree = jax.tree.map(lambda x: reshard(x, PartitionSpec()), tree)
-    return vary(tree, frozenset(mesh.manual_axes))
+    return vary(tree, frozenset(mesh.manual_axes)) if len(mesh.manual_axes) == 1 else tree
+
+
+def current_mesh() -> Mesh | None:
+    """The mesh that `jax.set_mesh` has set, if any."""
+    mesh: Any = jax._src.mesh.get_concrete_mesh()  # The public name refuses to work under `jit`.
+    return mesh if isinstance(mesh, Mesh) and not mesh.empty else None
 
 
 def shard_map(

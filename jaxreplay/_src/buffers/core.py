@@ -164,7 +164,7 @@ class Core(struct.PyTreeNode):
             rows = start + iota(size)
             return core.rewrite(*core.mapped(rows, args, fn)), None
 
-        starts = self.layout.ring.in_turn(iota(chunks) * size)
+        starts = self.layout.in_turn(iota(chunks) * size)
         return lax.scan(one, self, starts)[0]
 
     def with_options(self, options: dict[str, Any]) -> Self:
@@ -175,7 +175,7 @@ class Core(struct.PyTreeNode):
         return self.replace(selector=selector, layout=layout)
 
     def clear(self, where: Array) -> Self:
-        where = self.layout.ring.in_turn(where.astype(jnp.int32)) != 0
+        where = self.layout.in_turn(where.astype(jnp.int32)) != 0
         return self.replace(layout=self.layout.clear(where), selector=self.selector.clear(where))
 
     def drop_oldest(self, oldest: Index) -> Self:
@@ -184,7 +184,7 @@ class Core(struct.PyTreeNode):
 
     def after(self, reads: PyTree) -> Self:
         """The same core, whose next write XLA schedules after `reads`."""
-        return self.replace(layout=self.layout.with_ring(self.layout.ring.after(reads)[0]))
+        return self.replace(layout=self.layout.after(reads))
 
     # Naming examples
 

@@ -16,7 +16,7 @@ from jaxreplay._src.records import PyTree
 from jaxreplay._src.sampling.base import Sampler, Selector
 from jaxreplay._src.sampling.codes import decode, encode
 from jaxreplay._src.sampling.prioritized import Prioritized
-from jaxreplay._src.sampling.proportional import MASS_CEILING, MASS_FLOOR, ByMass
+from jaxreplay._src.sampling.proportional import MASS_CEILING, MASS_FLOOR, ByMass, leaf_writes
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.sum_tree import Tree
 from jaxreplay._src.structures.summaries import put_each, take_each
@@ -167,7 +167,7 @@ class CustomSelector(ByMass):
 
     def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
         if changes.opened is None or priorities is None:
-            return self._set_masses(changes, [])
+            return self._set_masses(changes, None)
         return self._open(changes, self._first_states(priorities, None))
 
     def _open(self, changes: Changes, states: PyTree) -> Self:
@@ -178,15 +178,15 @@ class CustomSelector(ByMass):
             by_slot=put_each(self.by_slot, slots, states),
             num_positive=self.num_positive + count((slots != NOWHERE) & (mass > 0)),
         )
-        return new._set_masses(changes, [(slots, mass)])
+        return new._set_masses(changes, mass)
 
-    def _set_masses(self, changes: Changes, writes: list[tuple[Array, Any]]) -> Self:
-        """Take away the masses of the closed slots, and then make the `writes`."""
+    def _set_masses(self, changes: Changes, masses: Array | None) -> Self:
+        """Take away the masses of the closed slots, and give the opened ones these."""
+        writes = [(slots, x) for slots, x, _ in leaf_writes(changes, masses)]
         if changes.closed is None:
             return self.replace(masses=self.masses.set(writes))
-        closing = [] if changes.reused else [(changes.closed, 0)]
-        masses, old = self.masses.exchange(changes.closed, [*closing, *writes])
-        return self.replace(masses=masses, num_positive=self.num_positive - count(old > 0))
+        tree, old = self.masses.exchange(changes.closed, writes)
+        return self.replace(masses=tree, num_positive=self.num_positive - count(old > 0))
 
     def _update(self, slots: Array, priorities: Array) -> Self:
         def revised(slots: Array, old: Array, largest: Array, uses: Array) -> tuple[Array, Self]:

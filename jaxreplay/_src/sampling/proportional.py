@@ -65,6 +65,21 @@ class Proportional(Sampler):
         return ProportionalSelector(*shared, trees, alpha, config.option("epsilon"))
 
 
+def leaf_writes(changes: Changes, values: Array | None) -> list[tuple[Array, Array, Array]]:
+    """As few writes as will give the closed slots 0 and then the opened ones their `values`.
+
+    Each has the slots, their values, and which are opened.
+    """
+    writes = []
+    if (closed := changes.closed) is not None and not changes.reused:
+        writes.append((closed, jnp.zeros(closed.size, jnp.float32), jnp.zeros(closed.size, bool)))
+    if changes.opened is not None and values is not None:
+        writes.append((changes.opened, values, jnp.ones(values.size, bool)))
+    if changes.disjoint and len(writes) > 1:
+        return [jax.tree.map(lambda *parts: jnp.concatenate(parts), *writes)]
+    return writes
+
+
 class ByMass(Prioritized):
     """Draws from a sum tree, in which a closed slot has the mass 0."""
 
@@ -111,11 +126,10 @@ class ProportionalSelector(ByMass):
         return take(self.trees.values.leaves, slots)
 
     def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
-        writes: list[tuple[Array, Any, Any]] = []
-        if changes.closed is not None and not changes.reused:
-            writes.append((changes.closed, 0, 0))
-        if changes.opened is not None and priorities is not None:
-            writes.append((changes.opened, priorities, self._mass_of(priorities)))
+        writes = [
+            (slots, x, jnp.where(is_open, self._mass_of(x), 0))
+            for slots, x, is_open in leaf_writes(changes, priorities)
+        ]
         return self.replace(trees=self.trees.set(writes))
 
     def _update(self, slots: Array, priorities: Array) -> Self:

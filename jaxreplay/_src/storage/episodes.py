@@ -27,13 +27,18 @@ class Marks(struct.PyTreeNode):
     A lane numbers its episodes modulo its length, since it cannot hold more of them than that.
     """
 
-    marks: Array  # uint32[rows]: the episode's number, and then the kind
-    last: Array  # int32[rows]: by lane and number, the last row of an episode that has ended
+    # uint32[2 * rows]. The first half has each row's episode number, and then its kind. The second
+    # has, by lane and number, the last row of an episode that has ended. One write serves both.
+    words: Array
     length: int = struct.field(pytree_node=False)  # of a lane
 
     @classmethod
     def empty(cls, rows: int, num_envs: int) -> Self:
-        return cls(jnp.zeros(rows, jnp.uint32), jnp.zeros(rows, jnp.int32), rows // num_envs)
+        return cls(jnp.zeros(2 * rows, jnp.uint32), rows // num_envs)
+
+    @property
+    def rows(self) -> int:
+        return self.words.size // 2
 
     def record(self, running: Array, rows: Array, ends: Array, kind: Array) -> tuple[Self, Array]:
         """Take in `[time, env]` rows, which are NOWHERE if skipped or already overwritten.
@@ -43,24 +48,26 @@ class Marks(struct.PyTreeNode):
         length, ends = jnp.int32(self.length), ends & (rows != NOWHERE)
         number = lax.rem(running[None] + sums_before(ends), length)
         marks = number.astype(jnp.uint32) << _KIND_BITS | kind.astype(jnp.uint32)
-        lane_start = rows - lax.rem(rows, length)
-        new = self.replace(
-            marks=put(self.marks, rows, marks),
-            last=put(self.last, only(ends, lane_start + number), rows),
-        )
+        lasts = jnp.where(ends, self.rows + rows - lax.rem(rows, length) + number, -1)
+        # They are unsigned, since at the largest capacity NOWHERE would lie within the array.
+        places = jnp.stack([jnp.where(rows == NOWHERE, -1, rows), lasts]).astype(jnp.uint32)
+        values = jnp.stack([marks, rows.astype(jnp.uint32)])
+        new = self.replace(words=put(self.words, places, values))
         return new, lax.rem(running + count(ends, 0), length)
 
     def kind(self, rows: Array) -> Array:
-        return take(self.marks, rows) & (2**_KIND_BITS - 1)
+        return take(self.words, rows) & (2**_KIND_BITS - 1)
 
     def episode(self, rows: Array) -> Array:
-        return (take(self.marks, rows) >> _KIND_BITS).astype(jnp.int32)
+        return (take(self.words, rows) >> _KIND_BITS).astype(jnp.int32)
 
     def last_row(self, env: Array, rows: Array, cursors: Cursors) -> Array:
         """The last row of each one's episode, or NOWHERE if that is still running."""
         number = self.episode(rows)
         runs = (number == take(cursors["running"], env)) & (take(cursors["elapsed"], env) > 0)
-        return only(~runs, take(self.last, env * self.length + number))
+        return only(
+            ~runs, take(self.words, self.rows + env * self.length + number).astype(jnp.int32)
+        )
 
 
 class Episodes(struct.PyTreeNode):
@@ -117,7 +124,7 @@ class Episodes(struct.PyTreeNode):
     def export(self) -> dict[str, Array]:
         state = {} if self.depth is None else {"depth": self.depth}
         if self.marks is not None:
-            state["kind"] = self.marks.kind(iota(self.marks.marks.size)).astype(jnp.uint8)
+            state["kind"] = self.marks.kind(iota(self.marks.rows)).astype(jnp.uint8)
         return state
 
     def restore(

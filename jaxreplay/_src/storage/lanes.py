@@ -27,6 +27,7 @@ from jaxreplay._src.storage.episodes import Episodes
 from jaxreplay._src.storage.layout import Layout, Placement, ReadOptions
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.ring import Kept, Ring, wrap
+from jaxreplay._src.structures.turn import Turn
 from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, take
 
 
@@ -106,6 +107,8 @@ class Lanes(Layout):
     cursors: Cursors
     episodes: Episodes
     view: Any  # a View
+    # Apart from the cursors, so that under `vmap` a read of batched data does not batch them.
+    turn: Turn
     # Only during `within`: int32[env], the lanes to which the cursors belong.
     chosen: Array | None = None
 
@@ -118,15 +121,20 @@ class Lanes(Layout):
             "resetting": view.config.autoreset == "next_step",
         }
         needed = (name for name, is_needed in optional.items() if is_needed)
-        return cls(Cursors.zeros((*names, *needed), view.config.num_envs), episodes, view)
+        return cls(
+            Cursors.zeros((*names, *needed), view.config.num_envs), episodes, view, Turn.first()
+        )
 
     @property
     def ring(self) -> Ring:
         cursors = self.cursors
         return Ring(cursors["head"], cursors["held"], cursors["laps"], self.length)
 
-    def with_ring(self, ring: Ring) -> Self:
-        return self.with_cursors(**ring.export())
+    def after(self, reads: PyTree) -> Self:
+        return self.replace(turn=self.turn.after(reads)[0])
+
+    def in_turn(self, positions: Array) -> Array:
+        return self.turn.taken_by(positions)
 
     def with_cursors(self, **columns: Array) -> Self:
         return self.replace(cursors=self.cursors.set(**columns))
@@ -173,7 +181,8 @@ class Lanes(Layout):
         return self._first_row(env) + self.wrap(at)
 
     def _first_row(self, env: Array) -> Array:
-        return (env if self.chosen is None else take(self.chosen, env)) * self.length
+        lane = env if self.chosen is None else take(self.chosen, env)
+        return lane * self.length + self.turn.zero
 
     def slot_at(self, env: Array, age: Array) -> Array:
         """The slot that starts at that age, whether or not it is open, or -1 if there is none."""
@@ -290,15 +299,19 @@ class Lanes(Layout):
 
     def append(self, new: NewRows) -> Placement:
         env, time, total = self._envs, len(new.ends), new.kept.total[None]
-        ring, closed = self.ring.after(self._closed_by(total, time))
-        at, survives = ring.of(env).place(new.kept.before, total)
-        rows = only(new.kept.flags & survives, self.row(env, at))
-        num_open = self.cursors["num_open"] - count(closed.reshape(-1, env.size) != NOWHERE, 0)
+        oldest, closes = self._closed_by(total, time)
+        turn, closes = self.turn.after(closes)
+        at, survives = self.ring.of(env).place(new.kept.before, total)
+        rows = only(new.kept.flags & survives, self.replace(turn=turn).row(env, at))
+        num_open = self.cursors["num_open"] - count(closes, 0)
         cursors = self.cursors.set(num_open=num_open, **self.ring.advance(new.kept.total).export())
         episodes, cursors = self.episodes.record(cursors, rows, new.kept, new.ends, new.kind)
         lanes = self.replace(cursors=cursors, episodes=episodes)
+        # Only a write of nearly a whole lane can close a slot and open it again.
+        disjoint = time + self.reach.past + self.reach.future < self.length
         lanes, changes = lanes._open(total + self._waiting(env), time, rows[:: new.each].ravel())
-        return Placement(lanes, changes._replace(closed=closed), rows, new.data)
+        changes = changes._replace(closed=self._slots(closes, oldest), disjoint=disjoint)
+        return Placement(lanes, changes, rows, new.data)
 
     @property
     def _envs(self) -> Any:
@@ -326,11 +339,14 @@ class Lanes(Layout):
         rows = self._first_row(self._envs) + at
         return only(flags, lax.div(rows, jnp.int32(self.reach.stride))).ravel()
 
-    def _closed_by(self, total: Array, time: int) -> Array:
-        """The open slots that lose a row when each lane takes `total` more, at most `time`."""
+    def _closed_by(self, total: Array, time: int) -> tuple[Array, Array]:
+        """The oldest `[n, env]` positions, and at which an open slot is about to lose a row.
+
+        Each lane takes `total` more rows, which is at most `time`.
+        """
         env, (at, age) = self._envs, self._starts(self.ring.held[None], time + self.reach.past)
         loses = age + self.past(env, at) + total >= self.length
-        return self._slots(self._is_open(env, at, age) & loses, at)
+        return at, self._is_open(env, at, age) & loses
 
     def _open(self, recent: Array | int, time: int, written: Array) -> tuple[Self, Changes]:
         """Open what is drawable among the `recent` newest rows, after a write of `time` rows."""
@@ -373,7 +389,7 @@ class Lanes(Layout):
         cursors = Cursors.zeros(self.cursors.names, self.view.config.num_envs)
         stored = "head", "held", "laps", "elapsed", "resetting"
         cursors = cursors.set(**{name: state[name] for name in stored if name in cursors})
-        new = self.replace(cursors=cursors, view=self.view.restore(state))
+        new = self.replace(cursors=cursors, view=self.view.restore(state), turn=Turn.first())
         episodes, cursors = self.episodes.restore(cursors, state, new.history(), self.view.ends)
         new = new.replace(cursors=cursors, episodes=episodes)
         return new._with_opened(new._count_open())

@@ -44,8 +44,13 @@ class Layout(struct.PyTreeNode):
         def ring(self) -> Ring:
             """A field or a property of each subclass."""
 
-    def with_ring(self, ring: Ring) -> Self:
-        return self.replace(ring=ring)
+    def after(self, reads: PyTree) -> Self:
+        """The same layout, whose next write XLA schedules after `reads`."""
+        return self.replace(ring=self.ring.after(reads)[0])
+
+    def in_turn(self, positions: Array) -> Array:
+        """`positions`, unchanged. XLA schedules a write to them after those reads."""
+        return self.ring.in_turn(positions)
 
     def place(
         self, items: PyTree, shape: Shape, mask: Array | None, priorities: Array | None
@@ -116,7 +121,7 @@ class Layout(struct.PyTreeNode):
         return self
 
     def clear(self, where: Array) -> Self:
-        return self.with_ring(self.ring.clear(where))
+        return self.replace(ring=self.ring.clear(where))
 
     def export(self) -> dict[str, Array]:
         """The logical content, from which `restore` can rebuild the rest."""

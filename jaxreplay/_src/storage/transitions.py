@@ -5,6 +5,7 @@ from and never drawn. The autoreset modes differ only in where that row comes fr
 `keep_final_obs`, one follows each terminal row too.
 """
 
+import functools
 from typing import Self
 
 import jax
@@ -118,7 +119,12 @@ class Transitions(View):
         """The transitions of at most `longest` steps that start at flat positions."""
         later = iota(longest)[None]
         window = env[:, None], at[:, None] + later
-        first, ahead = table.read(only(valid, lanes.row(env, at))), table.read(lanes.row(*window))
+        first = table.read(only(valid, lanes.row(env, at)))
+        ahead = (
+            jax.tree.map(lambda x: x[:, None], first)
+            if longest == 1
+            else table.read(lanes.row(*window))
+        )
         kind = lanes.kind(*window)
 
         # A terminal step counts, and an observation-only row does not.
@@ -135,10 +141,9 @@ class Transitions(View):
         if not self.config.keep_final_obs:
             taken -= terminated.astype(jnp.int32)
 
-        obs, next_obs = (
-            self._observation(lanes, table, env, x, valid, lanes.past(env, x))
-            for x in (at, lanes.wrap(at + taken))
-        )
+        last = lanes.wrap(at + taken)
+        obs = self._observation(lanes, table, env, at, valid, lanes.past(env, at), first)
+        next_obs = self._observation(lanes, table, env, last, valid, lanes.past(env, last))
         return Transition(obs, first.action, reward, discount, next_obs, first.extras)
 
     def step(self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array) -> Step:
@@ -169,20 +174,35 @@ class Transitions(View):
         return jnp.broadcast_to(jnp.asarray(past + 1, jnp.int32), at.shape)
 
     def _observation(
-        self, lanes: Lanes, table: Table, env: Array, at: Array, valid: Array, past: Array | int
+        self,
+        lanes: Lanes,
+        table: Table,
+        env: Array,
+        at: Array,
+        valid: Array,
+        past: Array | int,
+        own: Step | None = None,
     ) -> PyTree:
-        """The observations at flat positions, whose stacks reach at most `past` rows back."""
+        """The observations at flat positions, whose stacks reach at most `past` rows back.
+
+        `own` is the data of those rows, if that has been read.
+        """
         past = jnp.broadcast_to(past, at.shape)[:, None]
 
-        def observed(leaf: int, frames: int | None) -> Array:
-            back = iota(frames or 1)[None]  # the newest frame first
+        @functools.cache
+        def leaves(frames: int | None) -> list[Array]:
+            if frames is None:
+                return jax.tree.leaves((own or table.read(only(valid, lanes.row(env, at)))).obs)
+            back = iota(frames)[None]  # the newest frame first
             rows = lanes.row(env[:, None], at[:, None] - jnp.minimum(back, past))
             shown = valid[:, None] & ((back <= past) | (self.config.padding == "repeat"))
-            stack = jax.tree.leaves(table.read(only(shown, rows)).obs)[leaf]  # [batch, frames, ...]
-            return stack.squeeze(1) if frames is None else second_axis_reversed_and_last(stack)
+            return jax.tree.leaves(table.read(only(shown, rows)).obs)  # [batch, frames, ...]
 
-        leaves = [observed(leaf, frames) for leaf, frames in enumerate(self.config.frame_stack)]
-        return jax.tree.unflatten(jax.tree.structure(self.config.step.obs), leaves)
+        observed = (
+            leaves(None)[i] if frames is None else second_axis_reversed_and_last(leaves(frames)[i])
+            for i, frames in enumerate(self.config.frame_stack)
+        )
+        return jax.tree.unflatten(jax.tree.structure(self.config.step.obs), observed)
 
     def export(self) -> dict[str, Array]:
         return {"gamma": self.gamma}

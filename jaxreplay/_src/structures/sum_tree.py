@@ -100,14 +100,27 @@ class Tree(struct.PyTreeNode):
     def leaves(self) -> Array:
         return self.levels[0]
 
-    def set(self, writes: list[tuple[Array, Any]]) -> Self:
-        """Make the writes in order. Each gives distinct slots, or NOWHERE, and their new leaves."""
-        return self._set([(_after_last_write(slots, self), x) for slots, x in writes])
+    @property
+    def _top(self) -> Array | None:
+        """What a write waits for, so that XLA finishes the last write first."""
+        return self.levels[-1] if len(self.levels) > 1 else None
+
+    def set(self, writes: list[tuple[Array, Any]], reads: Any = ()) -> Self:
+        """Make the writes in order, once the pytree `reads` has been computed.
+
+        Each write gives distinct slots, or NOWHERE, and their new leaves.
+        """
+        leaves = self.leaves
+        for slots, values in writes:
+            leaves = put(leaves, after(slots, (self._top, reads)), values)
+        return (
+            self._with_leaves(leaves, jnp.concatenate([x for x, _ in writes])) if writes else self
+        )
 
     def exchange(self, slots: Array, writes: list[tuple[Array, Any]]) -> tuple[Self, Array]:
         """`set`, and the leaves that `slots` had before it, which are 0 for NOWHERE."""
         old = computed_once(jnp.where(slots != NOWHERE, take(self.leaves, slots), 0))
-        return self.set([(after(written, old), x) for written, x in writes]), old
+        return self.set(writes, old), old
 
     def revise(
         self, slots: Array, codes: Array, rule: Callable[..., tuple[Array, T]]
@@ -120,7 +133,7 @@ class Tree(struct.PyTreeNode):
         old, place = computed_once(take(self.leaves, slots)), iota(slots.size)
         # This removes duplicate slots in linear time, unlike a sort: it scatters the row numbers
         # into the leaves, and reads back the winner. Adding `_ONE` makes each a normal float.
-        slots = after(_after_last_write(slots, self), old)
+        slots = after(slots, (self._top, old))
         signed = put(self.leaves, slots, lax.bitcast_convert_type(place + _ONE, jnp.float32))
         leader = lax.bitcast_convert_type(computed_once(take(signed, slots)), jnp.int32) - _ONE
         slots, leader = together(slots, only(slots != NOWHERE, leader))
@@ -129,13 +142,7 @@ class Tree(struct.PyTreeNode):
         slots = only(leader == place, slots)
         leaves, result = rule(slots, old, largest, counts)
         tree = touch(self.replace(levels=(signed, *self.levels[1:])), slots)
-        return tree._set([(slots, leaves)]), result
-
-    def _set(self, writes: list[tuple[Array, Any]]) -> Self:
-        if not writes:
-            return self
-        leaves = functools.reduce(lambda leaves, write: put(leaves, *write), writes, self.leaves)
-        return self._with_leaves(leaves, jnp.concatenate([slots for slots, _ in writes]))
+        return tree._with_leaves(put(tree.leaves, slots, leaves), slots), result
 
     def clear(self, where: Array) -> Self:
         return _zeroed_if(where, self)
@@ -182,28 +189,22 @@ class TreePair(struct.PyTreeNode):
 
     def set(self, writes: list[tuple[Array, Any, Any]]) -> Self:
         """As `Tree.set`, with slots, their values and their masses."""
-        writes = [(_after_last_write(x, self.values, self.masses), v, m) for x, v, m in writes]
-        values = self.values._set([(slots, value) for slots, value, _ in writes])
-        return type(self)(values, self.masses._set([(slots, mass) for slots, _, mass in writes]))
+        values = self.values.set([(slots, value) for slots, value, _ in writes])
+        return type(self)(values, self.masses.set([(slots, mass) for slots, _, mass in writes]))
 
     def set_to_largest(
         self, slots: Array, values: Array, mass_of: Callable[[Array], Array]
     ) -> Self:
         """Give each of `slots` the largest of the `values` that it comes with, and its mass."""
-        slots, values = together(_after_last_write(slots, self.values, self.masses), values)
+        slots, values = together(after(slots, self.values._top), values)
         leaves = put(put(self.values.leaves, slots, 0), slots, values, lax.scatter_max)
         # A slot that came twice now reads the same value twice, so the order of writes is free.
         slots, values = together(slots, take(leaves, slots))
-        masses = touch(self.masses, slots)._set([(slots, mass_of(values))])
+        masses = touch(self.masses, slots).set([(slots, mass_of(values))])
         return type(self)(self.values._with_leaves(leaves, slots), masses)
 
     def clear(self, where: Array) -> Self:
         return _zeroed_if(where, self)
-
-
-def _after_last_write(slots: Array, *trees: Tree) -> Array:
-    """`slots`, made to depend on each tree's top, so that XLA finishes the last write first."""
-    return after(slots, [tree.levels[-1] for tree in trees if len(tree.levels) > 1])
 
 
 def _zeroed_if(where: Array, trees: T) -> T:

@@ -153,15 +153,32 @@ def sums_before(x: Array) -> Array:
 
 def run_holding(lengths: Array, n: Array) -> tuple[Array, Array]:
     """With runs of these `lengths` laid end to end, which holds each `n`, and where in it."""
-    if lengths.size == 1:
-        return jnp.zeros_like(n), n
+    if lengths.size <= _SHORT:  # Spelled out, it fuses with what comes before and after.
+        run, rest, passed = jnp.zeros_like(n), n, jnp.ones(n.shape, bool)
+        for length in lax.split(lengths, [1] * lengths.size)[:-1]:
+            passed &= rest >= length
+            run, rest = run + passed.astype(jnp.int32), rest - jnp.where(passed, length, 0)
+        return run, rest
     starts = sums_before(lengths)
     if lengths.size > 8 * _SHORT:
-        run = jnp.searchsorted(starts[1:], n, "right", method="scan_unrolled").astype(jnp.int32)
+        run = lax.platform_dependent(starts, n, cuda=_last_reached, default=_searched)
         return run, n - take(starts, run)
     passed = starts[None, 1:] <= n[:, None]
     run, start = sums_of_rows(passed, jnp.where(passed, lengths[None, :-1], 0))
     return run, n - start
+
+
+def _searched(starts: Array, n: Array) -> Array:
+    return jnp.searchsorted(starts[1:], n, "right", method="scan_unrolled").astype(jnp.int32)
+
+
+def _last_reached(starts: Array, n: Array) -> Array:
+    """`_searched`, with one number for each query in place of two, which fits one GPU kernel."""
+    run = jnp.zeros_like(n)
+    for bit in reversed(range((starts.size - 1).bit_length())):
+        later = run + 2**bit
+        run = jnp.where((later < starts.size) & (take(starts, later) <= n), later, run)
+    return run
 
 
 def sums_of_rows(a: Array, b: Array) -> tuple[Array, Array]:

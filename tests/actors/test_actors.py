@@ -302,7 +302,7 @@ def test_after_a_load_new_actors_need_no_second_warm_up(engine, tmp_path):
         with pytest.raises(RuntimeError, match="loaded"):
             actors.wait(1)
     assert memory.added == 200  # The chunks that were waiting belong to the lost episodes.
-    (resumed := jr.ReplayMemory(transitions)).load(tmp_path / "saved")
+    (resumed := jr.ReplayMemory(transitions)).load(tmp_path / "saved", continue_episodes=True)
     with start(engine, resumed, min_size=200)[1] as actors:
         actors.wait(20)
         assert resumed.added == 200

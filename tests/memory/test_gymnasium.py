@@ -162,7 +162,7 @@ def test_a_resumed_run_starts_a_new_episode(tmp_path, reset_first):
     memory.save(tmp_path)
     env, memory = jr.gymnasium.record(single("CartPole-v1"), 450)
     start = env.reset(seed=1)[0] if reset_first else None
-    memory.load(tmp_path)
+    memory.load(tmp_path, continue_episodes=True)
     start = start if reset_first else env.reset(seed=1)[0]
     pairs = [seen[:2], seen[1:3], (start, env.step(0)[0])]
     env.reset()

@@ -1,7 +1,10 @@
 """`record` on robots and simulators: executed actions, copies, pauses, and unusual ends."""
 
 import itertools
+import re
+import runpy
 import signal
+import sys
 
 import gymnasium as gym
 import jax
@@ -12,6 +15,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorWrapper
 import jaxreplay as jr
 from jaxreplay.gymnasium import make_buffer, record
 from tests.memory.support import signal_at_line
+from tests.support.pages import ROOT
 
 NEXT, SAME, MANUAL = AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP, AutoresetMode.DISABLED
 OPTIONS = {"n_step": 2, "gamma": 0.5}
@@ -263,3 +267,19 @@ def test_copies_are_refused_with_frame_stack():
     memory = two_pools(Assisted(), frame_stack=2)
     with pytest.raises(ValueError, match="copy_to does not work with frame_stack"):
         record(Assisted(), memory=memory, pool="own", copy_to={"demos": "helped"})
+
+
+@pytest.mark.slow
+def test_the_example_saves_its_interventions_beside_the_demonstrations(
+    monkeypatch, capsys, tmp_path
+):
+    flags = f"--folder={tmp_path}", "--steps=200", "--hz=50", "--every=50"
+    monkeypatch.setattr(sys, "argv", ["interventions", *flags])
+    runpy.run_path(str(ROOT / "examples" / "interventions.py"), run_name="__main__")
+    output = capsys.readouterr().out
+    helped = int(re.findall(r"200 steps, (\d+) interventions", output)[0])
+    assert "so far" in output and "longest stall" in output
+    pools = jr.load(tmp_path).pools
+    own, demos = (pools[name].top(1000) for name in ("own", "demos"))
+    own, demos = ({tuple(x) for x in t.data.action[t.valid].tolist()} for t in (own, demos))
+    assert pools["own"].size == 200 and len(own & demos) == helped > 20 and len(demos) > helped + 20

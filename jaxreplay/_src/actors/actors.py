@@ -106,7 +106,7 @@ class Actors:
         self._logs: list[Any] = []
         self._error: Exception | None = None  # Every later `wait` raises it.
         self._refills = access.refills(self._memory, self._position)
-        self._earlier = int(access.read(memory, lambda x: _pool_of(x, pool).added))
+        self._earlier = access.added(memory, self._position)
         self._crew = Crew(self._engine, weights, chunk, backlog, min(self._timeout, _GRACE))
         try:
             self._end_episodes(range(self._count))
@@ -354,10 +354,6 @@ class Actors:
             envs, lanes = self._envs_of(numbers), np.arange(self._config.lanes)
             where = np.isin(lanes, lanes if envs is None else envs)
             self._memory.end_episodes(where=where, pool=self._pool)
-
-
-def _pool_of(buffer: Any, pool: str | None) -> Any:
-    return buffer if pool is None else buffer.pools[pool]
 
 
 def _envs_of_each(config: Config, count: int) -> int | None:

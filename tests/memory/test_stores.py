@@ -393,14 +393,14 @@ def test_a_compressed_add_that_the_host_could_not_hold_is_refused(host, version,
 
 
 def test_rows_that_could_not_be_compressed_are_written_before_any_read(monkeypatch):
-    def refuse(**_):
+    def refuse(*_):
         raise MemoryError
 
     video = moving_square(3)
     memory = jr.ReplayMemory(jr.item_buffer, video[0], 600, store="compressed")
     memory.add(video)
     with monkeypatch.context() as patch:
-        patch.setattr("zstandard.ZstdCompressor", refuse)
+        patch.setattr("jaxreplay._src.memory.columns.Compressed.write", refuse)
         for _ in range(2):
             with pytest.raises(MemoryError):
                 memory.peek(600)

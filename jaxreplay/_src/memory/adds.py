@@ -31,15 +31,13 @@ _PADDING, _MASKED, _KEPT = 0, 1, 2  # the marks of the rows
 _WORD = np.dtype(np.uint32)
 # A compiled add of so many rows, or bytes, costs about as much as one of a single row.
 _USUAL_ROWS, _USUAL_BYTES = 16, 2**16
-# For Python's own scalars. Each raises if the value does not fit.
-_PACKERS: dict[tuple[type, Any], Callable[[Any], bytes]] = {
-    (bool, np.dtype(bool)): struct.Struct("=I").pack,
-    (int, np.dtype(np.int32)): struct.Struct("=i").pack,
-    (float, np.dtype(np.float32)): struct.Struct("=f").pack,
-    (np.bool_, np.dtype(bool)): lambda flag: struct.pack("=I", bool(flag)),
-    (np.int64, np.dtype(np.int32)): struct.Struct("=i").pack,
-    (np.float64, np.dtype(np.float32)): struct.Struct("=f").pack,
+# By a leaf's dtype, for the usual scalars. Each raises if the value does not fit.
+_PACKERS: dict[np.dtype, dict[type, Callable[[Any], bytes]]] = {
+    np.dtype(bool): dict.fromkeys((bool, np.bool_), lambda flag: _FLAGS[bool(flag)]),
+    np.dtype(np.int32): dict.fromkeys((int, np.int64), struct.Struct("=i").pack),
+    np.dtype(np.float32): dict.fromkeys((float, np.float64), struct.Struct("=f").pack),
 }
+_FLAGS = struct.pack("=I", False), struct.pack("=I", True)
 
 
 class Add(NamedTuple):
@@ -83,6 +81,10 @@ class Form:
                 self._apart.append((row if stays else jax.eval_shape(plain, row), stays))
             size = in_words * _WORD.itemsize * self.columns * math.prod(leaf.shape)
             self._starts.append((self._starts[-1][0] + size, len(self._apart)))
+        self._plan = [
+            (shape, dtype, in_words, _PACKERS.get(dtype, {}) if in_words and not shape else {})
+            for (_, shape, dtype), in_words in zip(leaves, self._in_words, strict=True)
+        ]
         self._word_bytes = self._starts[-1][0]
         self._all_kept = np.full(self.columns, _KEPT, _WORD).tobytes()
         # A default priority depends on every priority that its own add was given.
@@ -102,10 +104,8 @@ class Form:
         words, apart = [self._all_kept], []
         try:
             values = self._example.structure.flatten_up_to(items)
-            for x, (_, shape, dtype), in_words in zip(
-                values, self._example.leaves, self._in_words, strict=True
-            ):
-                if not axes and not shape and in_words and (pack := _PACKERS.get((type(x), dtype))):
+            for x, (shape, dtype, in_words, packers) in zip(values, self._plan, strict=True):
+                if not axes and (pack := packers.get(type(x))):
                     words.append(pack(x))
                     continue
                 if type(x) is not np.ndarray or x.dtype != dtype:
@@ -113,7 +113,7 @@ class Form:
                 if x.shape != axes + shape:
                     return None
                 if in_words:
-                    words.append((x.astype(_WORD) if dtype == np.bool_ else x).tobytes())
+                    words.append((x if x.itemsize == 4 else x.astype(_WORD)).tobytes())
                 else:
                     apart.append(_on_host(x).tobytes())
         except (TypeError, ValueError, OverflowError, struct.error):

@@ -101,7 +101,7 @@ def test_an_interrupt_at_every_line_of_a_queued_add_causes_no_loss_and_no_refusa
 @pytest.fixture
 def gate(monkeypatch):
     """A save stops before each of its small chunks, until `gate.release` lets one through."""
-    monkeypatch.setattr("jaxreplay._src.checkpoints.tables.CHUNK_BYTES", 1000)
+    monkeypatch.setattr("jaxreplay._src.state.CHUNK_BYTES", 1000)
     gate, read = threading.Semaphore(0), saves.Moment._read
 
     def gated(*args):

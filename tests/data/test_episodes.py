@@ -108,6 +108,7 @@ def summary(episodes):
     return found
 
 
+@pytest.mark.portable
 @pytest.mark.parametrize(
     "kind", [*KINDS[:2], *(pytest.param(x, marks=pytest.mark.slow) for x in KINDS[2:])]
 )
@@ -129,7 +130,7 @@ def test_random_buffers_go_out_and_come_back(kind):
         assert sorted(back) == sorted(same) and len(same) > 5
 
 
-@pytest.mark.parametrize("store", ["host", "device", "files"])
+@pytest.mark.parametrize("store", ["host", "device", "compressed", "files"])
 @pytest.mark.first_is_quick
 def test_a_memory_its_pools_and_its_checkpoint(store, tmp_path):
     def pools():
@@ -189,6 +190,15 @@ def test_sequences_come_as_the_users_own_steps(length):
     assert [x.t[0] for x in jr.episodes(buffer, whole_only=True)] == [5, 6]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["format1/transitions", "format2/transitions"])
+def test_checkpoints_of_earlier_releases(path):
+    path = ROOT / "tests/checkpoints" / path
+    saved, own = list(jr.episodes(path)), list(jr.episodes(jr.load(path)))
+    assert saved
+    jax.tree.map(np.testing.assert_array_equal, saved, own)
+
+
 def test_any_pytree_comes_back():
     Obs = collections.namedtuple("Obs", "x parts")
     t = np.arange(1, 4)[:, None]
@@ -213,6 +223,32 @@ def test_what_has_no_episodes_is_refused_at_the_call():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             jr.episodes(source)
+
+
+@pytest.mark.parametrize("store", ["host", None, "device", "compressed", "files"])
+@pytest.mark.first_is_quick
+def test_map_data_leaves_no_old_reward_in_any_later_return(store, tmp_path):
+    def relabel(steps, shift):
+        traces.append(shift)
+        return {"reward": shift - steps.action, "extras": {"x": steps.obs[:, -1]}}
+
+    kind, traces = KINDS[1], []
+    own = jr.ReplayMemory(make, kind, store=tmp_path if store == "files" else store or "device")
+    run, right = Run(kind, 0), make(kind)
+    for turn in range(5):
+        steps = run.steps()
+        new = steps.replace(reward=1.0 - steps.action, extras={"x": steps.obs})
+        own.add(steps if turn < 4 else new)
+        right = _add(right, new)
+        if turn == 3 and store:
+            for shift in 7.0, 6.0:
+                own.map_data(relabel, shift)
+            traces.clear(), own.map_data(relabel, 1.0)
+            assert not traces
+        elif turn == 3:
+            own = jr.ReplayMemory(jax.jit(lambda x: x.map_data(relabel, 1.0)), own.snapshot())
+    assert held(own.snapshot()) == held(right)
+    jax.tree.map(np.testing.assert_array_equal, *(list(jr.episodes(x)) for x in (own, right)))
 
 
 def manual(name):

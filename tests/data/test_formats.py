@@ -380,6 +380,13 @@ def test_a_memory_gets_zeros_for_absent_extras_and_needs_a_place_for_discounts()
     assert not t.extras["cost"].any() and (t.extras["action"] == t.action).all()
 
 
+def test_a_memory_that_traces_its_constructor_loses_none_of_a_generator():
+    data = iter(FORMATS["robomimic"].write(EPISODES))
+    options = {"layout": "episodes", "capacity": 48, "n_step": 2, "gamma": 0.5}
+    memory = jr.ReplayMemory(lambda: jr.from_dataset(data, **options), store="host")
+    assert held(memory.snapshot()) == wanted(EPISODES, FORMATS["robomimic"])
+
+
 def test_a_discount_that_a_generator_brings_late(monkeypatch):
     monkeypatch.setattr(survey, "_KEPT_BYTES", 0)
     first, *others = FORMATS["minari"].write(EPISODES[::-1])

@@ -127,9 +127,9 @@ class Columns:
 
     def get(self, role: str) -> PyTree:
         """The role's numeric arrays, or None."""
-        if role not in self._converted:
-            self._converted[role] = self._numeric(self.paths.get(role), role)
-        return self._converted[role]
+        if role in self.paths and role not in self._converted:
+            self._converted[role] = self._numeric(self.paths[role], role)
+        return self._converted.get(role)
 
     def extra(self, name: str) -> PyTree:
         """The column that `extras=` names. Minari's stand under `infos`."""

@@ -115,8 +115,8 @@ def walk(
 
 def as_columns(x: Any, name: str) -> PyTree:
     """`x` as a pytree of numeric arrays. Those that lie in a file stay there."""
-    if x is None:
-        return None
+    if x is None or (isinstance(x, np.ndarray) and x.shape and x.dtype.kind in "biuf"):
+        return x
     if not isinstance(x, dict | list) and not jax.tree_util.all_leaves([x]):  # It keeps its type.
         parts, structure = jax.tree.flatten_with_path(x, lambda part: part is not x)
         return structure.unflatten(
@@ -133,7 +133,8 @@ def as_columns(x: Any, name: str) -> PyTree:
 def as_column(x: Any, name: str) -> Any:
     """`x` as something numeric, with a shape and a dtype, whose slices NumPy can read."""
     if isinstance(dtype := getattr(x, "dtype", None), np.dtype) and dtype.kind != "O":
-        as_array(np.zeros(0, native(dtype)), name)
+        if dtype.kind not in "biuf":
+            as_array(np.zeros(0, native(dtype)), name)  # It refuses what is no number.
         return np.asarray(x) if isinstance(x, jax.Array) else x
     cells = x if isinstance(x, list) else np.asarray(x)
     if isinstance(cells, np.ndarray) and (cells.dtype != object or not cells.shape):
@@ -180,6 +181,8 @@ def native(dtype: np.dtype) -> np.dtype:
 
 
 def length(columns: PyTree, name: str) -> int:
+    if columns is None or isinstance(columns, np.ndarray):
+        return 0 if columns is None else len(columns)
     lengths = {label(name, path): x.shape[0] for path, x in named_leaves(columns)}
     if len(set(lengths.values())) > 1:
         raise ValueError(f"the parts of {name} differ in length: {lengths}.")

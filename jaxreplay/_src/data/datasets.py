@@ -20,6 +20,7 @@ from jaxreplay._src.memory import access
 from jaxreplay._src.memory.memory import ReplayMemory
 from jaxreplay._src.moving.moves import BufferSink, move_in_parts
 from jaxreplay._src.records import PyTree
+from jaxreplay._src.xla.compat import is_tracing
 
 _FIXED = {"num_envs": 1, "autoreset": "manual"}
 
@@ -69,6 +70,8 @@ def from_dataset(
         >>> int(buffer.size), t.obs.tolist(), t.next_obs.tolist()
         (3, [0, 1], [1, 2])
     """
+    if is_tracing():  # Of this type, so that a memory which traces its constructor calls it again.
+        raise jax.errors.JAXTypeError("from_dataset reads data on the host. Call it outside jit.")
     chosen = LAYOUTS[arguments.choice(layout, "layout", tuple(LAYOUTS))]
     naming = Naming(chosen, columns or {}, [extras] if isinstance(extras, str) else list(extras))
     if into is not None:

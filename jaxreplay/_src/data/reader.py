@@ -9,7 +9,6 @@ import numpy as np
 from jaxreplay._src.data.columns import Columns, Lacking, Reading, Unclear, numeric
 from jaxreplay._src.data.containers import (
     as_column,
-    find,
     length,
     native,
     read,
@@ -209,7 +208,8 @@ def _require_one_episode(data: Columns, terminated: np.ndarray, ends: np.ndarray
             Reading("it is one episode all the same", {x: None for x in ENDS if data.has(x)}),
         )
     for name, inner in ("is_first", slice(1, None)), ("is_last", slice(-1)):
-        flags = numeric(find(data.table, name)) if name not in data.naming.ignored else None
+        is_there = name in data.table and name not in data.naming.ignored
+        flags = numeric(data.table[name]) if is_there else None
         if flags is not None and flags.shape and read(flags)[inner].any():
             raise ValueError(
                 f"{data.title} holds several episodes, by its {name!r}. Split it there, and pass "

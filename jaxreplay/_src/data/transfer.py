@@ -87,7 +87,10 @@ def real_buffer(buffer: Any, name: str, may_span_processes: bool = False) -> Buf
         raise TypeError(f"{name} must be a buffer or a ReplayMemory, got {type(buffer).__name__}.")
     leaves = jax.tree.leaves(buffer)
     if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in leaves):
-        raise TypeError(f"{name} must have real contents. Make this call outside jit and vmap.")
+        # Of this type, so that a memory which traces its constructor calls it again.
+        raise jax.errors.JAXTypeError(
+            f"{name} must have real contents. Make this call outside jit and vmap."
+        )
     if not may_span_processes and not all(getattr(x, "is_fully_addressable", True) for x in leaves):
         raise ValueError(
             f"{name} is spread over several processes. Save the source, and pass its path instead."

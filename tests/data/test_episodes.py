@@ -227,12 +227,11 @@ def test_what_has_no_episodes_is_refused_at_the_call():
 
 @pytest.mark.parametrize("store", ["host", None, "device", "compressed", "files"])
 @pytest.mark.first_is_quick
-def test_map_data_leaves_no_old_reward_in_any_later_return(store, tmp_path):
+def test_map_data_leaves_no_old_reward_in_any_later_return(store, tmp_path, caplog):
     def relabel(steps, shift):
-        traces.append(shift)
         return {"reward": shift - steps.action, "extras": {"x": steps.obs[:, -1]}}
 
-    kind, traces = KINDS[1], []
+    kind = KINDS[1]
     own = jr.ReplayMemory(make, kind, store=tmp_path if store == "files" else store or "device")
     run, right = Run(kind, 0), make(kind)
     for turn in range(5):
@@ -241,10 +240,10 @@ def test_map_data_leaves_no_old_reward_in_any_later_return(store, tmp_path):
         own.add(steps if turn < 4 else new)
         right = _add(right, new)
         if turn == 3 and store:
-            for shift in 7.0, 6.0:
-                own.map_data(relabel, shift)
-            traces.clear(), own.map_data(relabel, 1.0)
-            assert not traces
+            own.map_data(relabel, 7.0)
+            with jax.log_compiles():
+                own.map_data(relabel, 1.0)
+            assert "Compiling" not in caplog.text
         elif turn == 3:
             own = jr.ReplayMemory(jax.jit(lambda x: x.map_data(relabel, 1.0)), own.snapshot())
     assert held(own.snapshot()) == held(right)

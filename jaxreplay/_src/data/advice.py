@@ -13,7 +13,7 @@ from jaxreplay._src.data.columns import Columns, Lacking, Reading, Unclear, nume
 from jaxreplay._src.data.containers import as_group, read, walk
 from jaxreplay._src.data.layouts import ENDS, LAYOUTS
 from jaxreplay._src.data.lookalikes import BOUNDED, Lookalike, absent_roles, are_flags, lookalikes
-from jaxreplay._src.data.reader import Part, may_begin_with_dummy, read_part
+from jaxreplay._src.data.reader import TableSteps, may_begin_with_dummy, read_part
 
 # What other libraries call the columns that values cannot identify. These only go into advice.
 _OTHER_NAMES = {
@@ -51,7 +51,7 @@ class Inspector:
         self._suspects: dict[str, tuple[Columns, Lookalike]] = {}
         self._unbounded: set[str] = set()  # columns that were too large for flags in some table
 
-    def read(self, data: Columns) -> Part:
+    def read(self, data: Columns) -> TableSteps:
         try:
             part = read_part(data)
         except Unclear as fault:
@@ -131,8 +131,8 @@ def _repairs(data: Columns, fault: Lacking) -> list[Reading]:
         found = []
     if found:
         return [reading for x in found for reading in _uses(x)]
-    named = [Reading(f"one of them {_MEANINGS[x]}", {x: "..."}) for x in fault.roles]
-    return [*named, Reading(_WITHOUT[role], {role: None})]
+    namings = [Reading(f"one of them {_MEANINGS[x]}", {x: "..."}) for x in fault.roles]
+    return [*namings, Reading(_WITHOUT[role], {role: None})]
 
 
 def _guesses(data: Columns) -> dict[str, str]:
@@ -178,7 +178,7 @@ def _other_layouts(data: Columns, doubtful: set[str]) -> list[tuple[str, str]]:
     return [(when, how) for guessed, when, how in fits if guessed == fewest]
 
 
-def has_rewards(part: Part) -> bool:
+def has_rewards(part: TableSteps) -> bool:
     return any(x.any() for x in jax.tree.leaves(part.steps.reward))
 
 

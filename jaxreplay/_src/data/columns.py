@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxreplay._src.data.containers import (
-    Group,
+    LazyMapping,
     as_column,
     as_columns,
     find,
@@ -18,7 +18,7 @@ from jaxreplay._src.data.containers import (
     squeezed,
     walk,
 )
-from jaxreplay._src.data.layouts import ROLES, Layout
+from jaxreplay._src.data.layouts import ROLES, DataLayout
 from jaxreplay._src.inputs.casts import cast
 from jaxreplay._src.records import PyTree
 
@@ -49,7 +49,9 @@ class Lacking(Unclear):
 class Naming:
     """The arguments of `from_dataset` that say what the columns mean."""
 
-    def __init__(self, layout: Layout, columns: Mapping[str, PyTree], extras: list[str]) -> None:
+    def __init__(
+        self, layout: DataLayout, columns: Mapping[str, PyTree], extras: list[str]
+    ) -> None:
         if not isinstance(columns, Mapping):
             raise TypeError(f"columns must be a dict from the layout's names, got {columns!r}.")
         self.layout, self.columns, self.extras = layout, dict(columns), extras
@@ -70,7 +72,7 @@ class Naming:
             if paths is not None or key in ROLES:
                 self.paths[roles[key]] = self.paths.get(roles[key]) or paths
 
-    def locate(self, table: Group, role: str) -> PyTree:
+    def locate(self, table: LazyMapping, role: str) -> PyTree:
         """The paths of the columns that fill `role`, or None."""
         if role in self.paths:
             return self.paths[role]
@@ -92,7 +94,7 @@ class Columns:
     """
 
     def __init__(
-        self, table: Group, naming: Naming, key: Any = None, has_steps: bool = False
+        self, table: LazyMapping, naming: Naming, key: Any = None, has_steps: bool = False
     ) -> None:
         self.table, self.naming, self.layout = table, naming, naming.layout
         self.key, self.is_member, self.has_steps = key, key is not None, has_steps
@@ -101,7 +103,7 @@ class Columns:
         located = {role: naming.locate(table, role) for role in ROLES}
         self.paths = {role: paths for role, paths in located.items() if paths is not None}
 
-    def under(self, layout: Layout, columns: Mapping[str, PyTree]) -> "Columns":
+    def under(self, layout: DataLayout, columns: Mapping[str, PyTree]) -> "Columns":
         """The same table, as another call would name it."""
         naming = Naming(layout, columns, self.naming.extras)
         return Columns(self.table, naming, self.key, self.has_steps)

@@ -14,7 +14,7 @@ from jaxreplay._src.records import PyTree
 _LARGE_CELL = 2**10  # bytes. A list of such arrays is stacked a slice at a time.
 
 
-class Group(Mapping[Any, Any]):
+class LazyMapping(Mapping[Any, Any]):
     """Named members, each fetched when it is first asked for. An `.npz` decodes at every fetch."""
 
     def __init__(self, names: Iterable[Any], fetch: Callable[[Any], Any]) -> None:
@@ -39,23 +39,23 @@ class Group(Mapping[Any, Any]):
         return len(self._names)
 
 
-def as_group(x: Any) -> Group | None:
+def as_group(x: Any) -> LazyMapping | None:
     """`x` as named members, if it is a mapping, a table, a record or a list of steps."""
-    if isinstance(x, Group):
+    if isinstance(x, LazyMapping):
         return x
     if isinstance(x, np.ndarray) and x.dtype == object and not x.shape:  # as np.save wraps a dict
         return as_group(x.item())
     if hasattr(type(x), "dtype"):
         if names := getattr(x.dtype, "names", None):
-            return Group(names, x.__getitem__)
+            return LazyMapping(names, x.__getitem__)
         return _transposed(x) if holds_objects(x) else None
     for attribute in "column_names", "keys", "columns":  # Arrow; mappings, pandas and zarr; Polars
         if hasattr(type(x), attribute):
             names = getattr(x, attribute)
-            return Group(names() if callable(names) else names, x.__getitem__)
+            return LazyMapping(names() if callable(names) else names, x.__getitem__)
     if hasattr(x, "_fields") or dataclasses.is_dataclass(x):
         names = getattr(x, "_fields", None) or [field.name for field in dataclasses.fields(x)]
-        return Group(names, lambda name: getattr(x, name))
+        return LazyMapping(names, lambda name: getattr(x, name))
     return _transposed(x) if isinstance(x, list) else None
 
 
@@ -63,7 +63,7 @@ def holds_objects(x: Any) -> bool:
     return isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1
 
 
-def _transposed(steps: Any) -> Group | None:
+def _transposed(steps: Any) -> LazyMapping | None:
     """A record for each step, as a list of values for each name."""
     if not len(steps) or isinstance(steps[0], list) or (first := as_group(steps[0])) is None:
         return None
@@ -74,7 +74,7 @@ def _transposed(steps: Any) -> Group | None:
             raise ValueError(f"step 0 has {name!r}, but step {lacking[0]} has not.")
         return [x[name] for x in records]
 
-    return Group(first, column)
+    return LazyMapping(first, column)
 
 
 def find(data: Any, name: str) -> Any:
@@ -119,10 +119,8 @@ def as_columns(x: Any, name: str) -> PyTree:
         return x
     if not isinstance(x, dict | list) and not jax.tree_util.all_leaves([x]):  # It keeps its type.
         parts, structure = jax.tree.flatten_with_path(x, lambda part: part is not x)
-        return structure.unflatten(
-            as_columns(part, label(name, jax.tree_util.keystr(key, simple=True)))
-            for key, part in parts
-        )
+        named = ((part, label(name, jax.tree_util.keystr(key, simple=True))) for key, part in parts)
+        return jax.tree.unflatten(structure, [as_columns(*pair) for pair in named])
     if (group := as_group(x)) is not None:
         return {key: as_columns(group[key], label(name, str(key))) for key in group}
     if not (column := as_column(x, name)).shape:

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import jax
 
-from jaxreplay._src.buffers import rows
-from jaxreplay._src.buffers.rows import Settings
+from jaxreplay._src import state
+from jaxreplay._src.config import Config
 from jaxreplay._src.constructors import transition_buffer
 from jaxreplay._src.data.columns import Naming
 from jaxreplay._src.data.layouts import LAYOUTS
@@ -117,7 +117,7 @@ def _check_room(needed: int, capacity: int, keep_newest: bool) -> None:
         )
 
 
-def _pool_of(memory: Any, pool: str | None, options: Mapping[str, Any]) -> tuple[int, Settings]:
+def _pool_of(memory: Any, pool: str | None, options: Mapping[str, Any]) -> tuple[int, Config]:
     if not isinstance(memory, ReplayMemory):
         raise TypeError(
             f"into must be a ReplayMemory, got {type(memory).__name__}. For a pure buffer, use "
@@ -125,8 +125,8 @@ def _pool_of(memory: Any, pool: str | None, options: Mapping[str, Any]) -> tuple
         )
     if options:
         raise TypeError(f"a memory has its own {', '.join(options)}. With into=, leave that out.")
-    like = access.like(memory)
-    settings = rows.settings(like)[position := rows.position(like, pool)]
-    if settings.storage != "transitions":
-        raise TypeError(f"a data set holds transitions, but the memory holds {settings.storage}.")
-    return position, settings
+    config = state.config_of(access.like(memory))
+    own = config.pools[position := config.position(pool)]
+    if own.storage != "transitions":
+        raise TypeError(f"a data set holds transitions, but the memory holds {own.storage}.")
+    return position, own

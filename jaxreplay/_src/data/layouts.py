@@ -22,7 +22,7 @@ ROLES = (
 )
 
 
-class Layout(NamedTuple):
+class DataLayout(NamedTuple):
     name: str
     # Completes "If ..., pass this layout" in an error.
     condition: str
@@ -60,7 +60,7 @@ _ROBOMIMIC = ("states", "interventions", "policy_acting", "user_acting", "*_info
 LAYOUTS = {
     layout.name: layout
     for layout in [
-        Layout(
+        DataLayout(
             "d4rl",
             "episodes terminate at 'terminals' and are truncated at 'timeouts', as in D4RL",
             _names(*_FLAT, "terminals", "timeouts"),
@@ -68,7 +68,7 @@ LAYOUTS = {
             optional=("next_observations", "timeouts"),
             foreign=("valids", *_STEP_TYPES),
         ),
-        Layout(
+        DataLayout(
             "ogbench",
             "'terminals' only marks where trajectories are cut, as in OGBench",
             _names(*_FLAT, "valids", timeouts="terminals", discounts="masks"),
@@ -77,7 +77,7 @@ LAYOUTS = {
             others=("qpos", "qvel", "button_states", "oracle_reps"),
             foreign=("timeouts", *_STEP_TYPES),
         ),
-        Layout(
+        DataLayout(
             "jaxrl",
             "a mask of 0 terminates an episode and any other done truncates it, as in jaxrl",
             _names(*_FLAT, "masks", timeouts=("dones", "dones_float")),
@@ -85,7 +85,7 @@ LAYOUTS = {
             optional=("next_observations",),
             foreign=_STEP_TYPES,
         ),
-        Layout(
+        DataLayout(
             "episodes",
             "each table is one episode",
             _names(
@@ -100,7 +100,7 @@ LAYOUTS = {
             others=_ROBOMIMIC,
             foreign=("discount", *_STEP_TYPES),
         ),
-        Layout(
+        DataLayout(
             "demos",
             "these are demonstrations, each of which terminates with its last row",
             _names(*_FLAT, "terminals", "timeouts"),
@@ -110,7 +110,7 @@ LAYOUTS = {
             others=(*_ROBOMIMIC, *_STEP_TYPES, "is_terminal", "discount"),
             foreign=("discount", *_STEP_TYPES),
         ),
-        Layout(
+        DataLayout(
             "lerobot",
             "these are LeRobot's demonstrations, each of which terminates with its last row",
             _names(
@@ -126,7 +126,7 @@ LAYOUTS = {
                 *("next.done", "next.success", "next.truncated", "complementary_info.*"),
             ),
         ),
-        Layout(
+        DataLayout(
             "drq",
             "row t holds the action that led to observation t, as in DrQ-v2 and DreamerV2",
             _names(**_SINGULAR, discounts="discount", terminals="is_terminal"),
@@ -138,7 +138,7 @@ LAYOUTS = {
             terminator="a last discount of 0",
             others=("physics", *_STEP_TYPES),
         ),
-        Layout(
+        DataLayout(
             "rlds",
             "row t holds the action taken at observation t, and the last row none, as in RLDS",
             _names(**_SINGULAR, discounts="discount", terminals="is_terminal"),

@@ -104,7 +104,9 @@ def _next_observations(data: Columns) -> Lookalike | None:
     if members == {*leaves}:
         return Lookalike(group, ["next_observations"], group)
     paths = [f"{group}/{x}" if x in members else found.get(x, "...") for x in leaves]
-    return Lookalike(group, ["next_observations"], jax.tree.structure(obs).unflatten(paths))
+    return Lookalike(
+        group, ["next_observations"], jax.tree.unflatten(jax.tree.structure(obs), paths)
+    )
 
 
 def _is_a_row_later(column: Any, obs: Any) -> bool:
@@ -116,8 +118,8 @@ def _is_a_row_later(column: Any, obs: Any) -> bool:
         x, later = (np.nan_to_num(y.reshape(len(y), -1).astype(np.float32)) for y in (x, later))
         with np.errstate(over="ignore"):
             step, miss = (np.abs(y - x[1:]).sum(1) for y in (x[:-1], later))
-        changed += np.count_nonzero(step)
-        matched += np.count_nonzero(4 * miss < step)
+        changed += int((step > 0).sum())
+        matched += int((4 * miss < step).sum())
         if changed >= _COMPARED_ROWS:
             break
     # The rows at which episodes end do not match. Single numbers often match by chance.

@@ -23,8 +23,8 @@ from jaxreplay._src.records import PyTree, Step
 _COMPARED_BYTES = 2**20  # at a time, to stay in the cache
 
 
-class Part(NamedTuple):
-    """The steps of one table, whose last always ends an episode.
+class TableSteps(NamedTuple):
+    """The steps of one table, which is one *part* of a data set. The last ends an episode.
 
     In `steps`, the flags, rewards and discounts are arrays with a row for each step. The other
     columns may lie in a file, and have a spare last row. `final_obs` holds each step's next
@@ -37,7 +37,7 @@ class Part(NamedTuple):
     ids: np.ndarray | None  # of its episodes
 
 
-def read_part(data: Columns) -> Part:
+def read_part(data: Columns) -> TableSteps:
     layout = data.layout
     _require_roles(data)
     rows = length(actions := data.get("actions"), "actions")
@@ -95,7 +95,7 @@ def read_part(data: Columns) -> Part:
     drops_reward = (n < rows and "rewards" not in layout.arriving) and any(
         np.nan_to_num(read(x, slice(n, rows))).any() for x in jax.tree.leaves(data.get("rewards"))
     )
-    return Part(steps, has_next_column, drops_reward, None if ids is None else ids[ends])
+    return TableSteps(steps, has_next_column, drops_reward, None if ids is None else ids[ends])
 
 
 def _require_roles(data: Columns) -> None:
@@ -217,7 +217,7 @@ def _require_one_episode(data: Columns, terminated: np.ndarray, ends: np.ndarray
             )
 
 
-def jumps(part: Part) -> np.ndarray:
+def jumps(part: TableSteps) -> np.ndarray:
     """For each step, whether its next observation is not the following step's observation."""
     steps = part.steps
     found = np.zeros(len(steps.terminated), bool)

@@ -48,7 +48,7 @@ class Scanner:
 
     def __init__(self, source: Any, pool: str | None) -> None:
         is_path = isinstance(source, str | os.PathLike)
-        self._source = Checkpoint.open(source) if is_path else source
+        self._source: Any = Checkpoint.open(source) if is_path else source
         like = self._source.rebuilt(inert=True) if is_path else real_buffer(source, "source")
         self._members, self._pool = Members.of(like), state.config_of(like).position(pool)
         self.config: Config = state.config_of(like).pools[self._pool]

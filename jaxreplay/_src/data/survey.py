@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay._src.buffers.rows import Settings
+from jaxreplay._src.config import Config
 from jaxreplay._src.data.advice import Inspector, demonstrations, has_rewards
 from jaxreplay._src.data.columns import Columns
 from jaxreplay._src.data.containers import read
-from jaxreplay._src.data.reader import Part, jumps, read_part, row_of
+from jaxreplay._src.data.reader import TableSteps, jumps, read_part, row_of
 from jaxreplay._src.data.tables import Tables
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.progress import progress
@@ -91,11 +91,11 @@ class Survey:
             raise ValueError("data holds no steps.")
         yield self._stretch(flags, places, kept)
 
-    def _admit(self, part: Part, data: Columns) -> Step:
+    def _admit(self, part: TableSteps, data: Columns) -> Step:
         steps, jumped = part.steps, jumps(part)
         self._widen(Spec.of(jax.tree.map(row_of, stored(steps))), data.title)
         self._steps += len(jumped)
-        self._jumps += np.count_nonzero(jumped & ~steps.terminated & ~steps.truncated)
+        self._jumps += int((jumped & ~steps.terminated & ~steps.truncated).sum())
         if steps.discount is not None:
             own = jax.tree.map(row_of, steps.discount)
             if self.discount not in (None, own):
@@ -161,9 +161,9 @@ class Survey:
         can_fetch = self._tables.is_indexable or len(kept) == len(flags)
         return Stretch(terminated, truncated, has_next, firsts, part if can_fetch else None)
 
-    def require_ordered(self, new: Settings) -> None:
+    def require_ordered(self, new: Config) -> None:
         """Refuse rows out of order, if returns or stacks would silently be cut short by them."""
-        if 2 * self._jumps > self._steps and (new.reach.past or (new.n_step or 1) > 1):
+        if 2 * self._jumps > self._steps and (new.reach.past or new.n_step > 1):
             columns = self._tables.naming.columns | {"next_observations": None}
             raise ValueError(
                 f"in {self._jumps:,} of {self._steps:,} rows, the next observation is not the "

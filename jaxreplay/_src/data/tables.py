@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxreplay._src.data.columns import Columns, Naming, numeric
-from jaxreplay._src.data.containers import Group, as_group, find, holds_objects, walk
+from jaxreplay._src.data.containers import LazyMapping, as_group, find, holds_objects, walk
 from jaxreplay._src.data.layouts import MINARI
 
 _SAMPLED = 8  # members of a group, to see whether they are episodes
@@ -25,7 +25,7 @@ class Tables:
         self.naming, self._data = naming, data
         self._keys: list[Any] | range | None = None
         self._fetch: Callable[[Any], Any] = lambda key: data[key]
-        self._whole: Group | None = None
+        self._whole: LazyMapping | None = None
         self._begun: Iterator[Any] | None = None  # the first pass, if it has had to look ahead
         if not (isinstance(data, list) or holds_objects(data)):
             self._whole = as_group(data)
@@ -63,7 +63,7 @@ class Tables:
         else:
             self._begun = itertools.chain((seen.pop(0) for _ in range(len(seen))), members)
 
-    def _episodes_in(self, group: Group) -> list[Any] | None:
+    def _episodes_in(self, group: LazyMapping) -> list[Any] | None:
         """The names of the group's episodes, by the numbers in them. None if it has columns."""
         if _has_actions(group, self.naming) or "steps" in group:
             return None
@@ -99,7 +99,7 @@ class Tables:
         assert self._keys is not None
         return self._columns(self._fetch(self._keys[i]), self._keys[i])
 
-    def _table(self, member: Any) -> Group | None:
+    def _table(self, member: Any) -> LazyMapping | None:
         """As `as_group`, but any object will do whose attributes are an episode's columns."""
         if (table := as_group(member)) is not None or hasattr(member, "shape"):
             return table
@@ -128,7 +128,7 @@ class Tables:
         return Columns(table, self.naming, key, has_steps)
 
 
-def _has_actions(table: Group, naming: Naming) -> bool:
+def _has_actions(table: LazyMapping, naming: Naming) -> bool:
     paths = jax.tree.leaves(naming.locate(table, "actions"))
     return bool(paths) and find(table, paths[0]) is not None
 

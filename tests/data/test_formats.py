@@ -101,7 +101,12 @@ CONTAINERS = {
 }
 
 
-@pytest.mark.parametrize("container", CONTAINERS)
+SLOW = "lists", "structured", "npy", "objects", "zarr"
+
+
+@pytest.mark.parametrize(
+    "container", [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in CONTAINERS]
+)
 def test_every_layout_in_every_container(container, tmp_path, monkeypatch):
     for seed, (name, form) in enumerate(FORMATS.items(), 20 * list(CONTAINERS).index(container)):
         monkeypatch.setattr(survey, "_KEPT_BYTES", [0, 10**5, 10**9][seed % 3])
@@ -419,6 +424,7 @@ TABLE = pa.table({k: x.tolist() for k, x in FORMATS["lerobot"].write(EPISODES).i
         (formats.flat(formats.steps)(EPISODES), "demos", "where its episodes end.*episode_ids"),
         (TABLE.to_batches(2), "lerobot", "goes on in the next table"),
         ([formats.flat(formats.rlds)(EPISODES)], "rlds", "several episodes, by its 'is_first'"),
+        (formats.flat(formats.rlds)(EPISODES), "d4rl", "pass a list of their episodes"),
         (formats.drq(EPISODES[0]), "drq", r"such as \[data\]"),
         ([(1, 2, 3)], "jaxrl", "got tuple. Give its parts names"),
         (np.zeros((3, 2)), "d4rl", "must be a table.*got ndarray"),

@@ -141,7 +141,8 @@ class Columns:
             if find(self.table, path) is not None:
                 return self._numeric(path, name)
         infos = [path for path, _ in walk(find(self.table, "infos") or {})]
-        raise Unclear(f"has no {name!r} for extras=" + (f", and the infos {infos}" * bool(infos)))
+        known = f". Its infos are {infos}" if infos else ""
+        raise Unclear(f"has no {name!r} for extras={known}")
 
     def _numeric(self, paths: PyTree, role: str) -> PyTree:
         found = self._found(paths, role)

@@ -42,11 +42,10 @@ class Tables:
         is_sequence = hasattr(data, "__getitem__") and hasattr(data, "__len__")
         is_array = hasattr(data, "shape") and not holds_objects(data)
         if is_path or is_array or not (is_sequence or isinstance(data, Iterable)):
+            hint = " Open it with minari.load_dataset, h5py.File, zarr.open or np.load."
             raise TypeError(
                 f"data must be a table, a mapping of arrays or an iterable of episodes, got "
-                f"{type(data).__name__}."
-                + " Open it with minari.load_dataset, h5py.File, zarr.open or np.load."
-                * is_path
+                f"{type(data).__name__}.{hint if is_path else ''}"
             )
         is_stream = isinstance(data, Iterable) and not isinstance(data, Sequence | np.ndarray)
         if is_sequence and (not is_stream or hasattr(data, "iterate_episodes")):

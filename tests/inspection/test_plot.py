@@ -90,7 +90,7 @@ def test_the_numbers_are_the_models(kind, sampler):
             assert_bins(axes["priorities"], [own.priority[x] for x in ids], chances)
             largest = sorted(chances, reverse=True)
             few = next(n for n in range(99) if sum(largest[:n]) > 0.4999 * sum(chances))
-            assert f"go to {few} of {len(ids)} examples" in axes["priorities"].get_title()
+            assert f"go to {few} of {len(ids)}" in axes["priorities"].get_title()
         if len(kind.pools) > 1:
             assert f": {100 * sum(chances):.3g}% of each batch" in axes["fill"].get_title()
         if isinstance(own.storages[0], model.Items):
@@ -137,6 +137,21 @@ def test_a_memory_gives_the_same_picture(store):
 def test_a_checkpoint_of_a_custom_sampler(tmp_path):
     jr.save(tmp_path, buffer := games(SAMPLERS["custom_blend"]))
     assert numbers(str(tmp_path)) == numbers(buffer)
+
+
+def test_the_mean_shows_a_real_trend_and_no_false_one():
+    """Lengths are 2 or 30 throughout, and each episode's return is the time at which it ends."""
+    envs, time, rng = 200, 100, np.random.default_rng(0)
+    ends = np.cumsum(rng.choice([2, 30], (time, envs)), 0) - rng.integers(0, 300, envs)
+    done = (np.arange(time)[:, None, None] == ends).any(1)
+    steps = {"done": done, "reward": np.float32(done * np.arange(time)[:, None])}
+    example = jax.tree.map(lambda x: x[0, 0], steps)
+    buffer = jr.sequence_buffer(example, envs * 70, num_envs=envs, length=2, episode_end="done")
+    (axes,) = blocks(buffer.add(steps))
+    ages, returns = axes["returns"].lines[1].get_data()
+    np.testing.assert_allclose(returns, time - 1 - np.array(ages))
+    lengths = axes["lengths"].lines[1].get_ydata()
+    assert np.mean(lengths[-5:]) == pytest.approx(16, abs=4)
 
 
 def test_an_empty_buffer_says_so_in_every_panel():

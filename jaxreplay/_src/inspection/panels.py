@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
-from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator
 
 from jaxreplay._src.inspection.portraits import Portrait
 
@@ -17,8 +17,9 @@ _HELD, _DRAWN = {"color": "0.8", "fill": True}, {"color": "C0", "linewidth": 2}
 
 def figure(portraits: list[Portrait]) -> Figure:
     """One block of panels for each pool, below one another."""
-    heights = [3.6 if portrait.episodes is None else 6.2 for portrait in portraits]
+    heights = [3.8 if portrait.episodes is None else 6.6 for portrait in portraits]
     whole = plt.figure(figsize=(10, sum(heights)), layout="constrained")
+    whole.get_layout_engine().set(h_pad=0.08, w_pad=0.08)  # type: ignore[union-attr,call-arg]
     blocks = whole.subfigures(len(portraits), height_ratios=heights, squeeze=False)
     for block, portrait in zip(blocks.flat, portraits, strict=True):
         _block(block, portrait)
@@ -81,14 +82,18 @@ def _priorities(ax: Axes, portrait: Portrait) -> None:
     edges = np.geomspace(low / margin, high * margin, _BINS)
     if below := np.count_nonzero(portrait.priority < low):
         edges = np.insert(edges, 0, edges[0] ** 2 / edges[1])
-        ax.set_xlabel(f"{word} (the first bin has the {below:,} below {low:.2g})")
+        bound = f"below {low:.2g}" if positive.min() < low else "that are 0"
+        ax.set_xlabel(f"{word} (the first bin has the {below:,} {bound})")
     _shares(ax, portrait, np.where(portrait.priority < low, edges[0], portrait.priority), edges)
     ax.set_xscale("log")
     ax.tick_params(axis="x", which="minor", labelbottom=False)
+    if high / low < 300:  # Powers of ten alone would leave the axis almost bare.
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        ax.xaxis.set_major_formatter("{x:g}")
     if portrait.probability.any():
         running = np.cumsum(np.sort(portrait.probability)[::-1])
         few = int(np.searchsorted(running, running[-1] / 2 * (1 - 1e-6))) + 1
-        half = f"half of the draws go to {few:,} of {len(running):,} examples"
+        half = f"half of the draws go to {few:,} of {len(running):,}"
         ax.set_title(f"{ax.get_title()}\n{half}")
 
 
@@ -99,7 +104,7 @@ def _shares(ax: Axes, portrait: Portrait, values: np.ndarray, edges: np.ndarray)
     ax.stairs(held / held.sum(), edges, label="of the examples held", **_HELD)
     ax.stairs(drawn / (drawn.sum() or 1), edges, label="of the draws", **_DRAWN)
     ax.set_ylim(0, 1.3 * ax.get_ylim()[1])  # room for the legend
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.yaxis.set_major_formatter(lambda share, _: _percent(share) if share <= 1 else "")
     ax.legend(loc="upper center", ncols=2, frameon=False)
 
 
@@ -112,6 +117,9 @@ def _returns(ax: Axes, portrait: Portrait) -> None:
 def _lengths(ax: Axes, portrait: Portrait) -> None:
     assert portrait.episodes is not None
     _by_episode(ax, portrait, portrait.episodes.lengths, "Lengths", "steps")
+    if ax.lines:
+        ax.set_ylim(0, 1.05 * portrait.episodes.lengths.max())
+        ax.yaxis.set_major_locator(MaxNLocator(5, integer=True))
 
 
 def _by_episode(ax: Axes, portrait: Portrait, values: np.ndarray, what: str, unit: str) -> None:
@@ -123,13 +131,16 @@ def _by_episode(ax: Axes, portrait: Portrait, values: np.ndarray, what: str, uni
     ax.set(title=title, xlabel=_age_label(portrait), ylabel=unit)
     if not finite.any():
         return _say(ax, "No whole episode is held." if not len(ages) else "")
-    ages, values = ages[finite], values[finite]
-    alpha = float(np.clip(300 / len(ages), 0.05, 0.8))
-    ax.plot(ages, values, ".", color="0.5", alpha=alpha, label="episodes", rasterized=True)
-    if groups := min(len(ages) // 8, 25):
-        parts = np.array_split(np.argsort(ages, kind="stable"), groups)
+    dots = {"color": "0.5", "alpha": np.clip(300 / len(ages), 0.05, 0.8), "rasterized": True}
+    ax.plot(ages[finite], values[finite], ".", label="episodes", **dots)
+    # Near the oldest row only short episodes can be whole, so a mean there would fake a trend.
+    lengths = portrait.episodes.lengths
+    fair = np.flatnonzero(finite & (ages <= (ages + lengths).max() - np.percentile(lengths, 95)))
+    if groups := min(len(fair) // 8, 25):
+        parts = np.array_split(fair[np.argsort(ages[fair], kind="stable")], groups)
         means = ([x[part].mean() for part in parts] for x in (ages, values))
         ax.plot(*means, label="mean", **_DRAWN)
+        ax.legend(handles=ax.lines[1:], loc="upper left", frameon=False)
     _newest_last(ax, _whole_edges(max(ages.max(), portrait.age.max(initial=0))))
 
 

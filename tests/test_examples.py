@@ -63,6 +63,14 @@ def test_dqn_learns_cartpole(gymnax, run):
 
 
 @pytest.mark.slow
+def test_debug_replay_shows_each_fault(gymnax, run):
+    healthy, spike, stale = run("debug_replay", "--steps=300").splitlines()
+    assert number("effective_size=#", spike) < number("effective_size=#", healthy) / 10
+    assert number("drawn_age=#", stale) > 1.2 * number("drawn_age=#", healthy)
+    assert all(is_png(f"replay_{x}.png") for x in ("healthy", "spike", "stale"))
+
+
+@pytest.mark.slow
 def test_minatar_trains_and_measures_a_random_policy(gymnax, run):
     output = run("minatar", "--steps=20")  # too few to learn; the agent is tested on CartPole
     assert number("final mean return.*: #", output) < 5

@@ -171,6 +171,33 @@ plt.gca().set(xlabel="item, from the oldest", ylabel="probability", yscale="log"
 plt.show()
 
 # %% [markdown]
+# ## Look inside
+#
+# Here Q-learning crosses a frozen lake, from a memory that `record` fills. Printing a buffer or a
+# memory shows its settings. `plot` shows how full it is, which ages and priorities the learner
+# gets, and whether the episodes improve.
+
+# %%
+lake = gym.make("FrozenLake-v1", is_slippery=False)
+lake, memory = jaxreplay.gymnasium.record(lake, 6000, gamma=0.9, sampler=jaxreplay.Proportional())
+q, rng, (cell, _) = np.zeros((16, 4)), np.random.default_rng(0), lake.reset(seed=0)
+for t in range(5000):
+    explores = rng.random() < 1 - t / 5500
+    cell, _, *ended, _ = lake.step(int(rng.integers(4) if explores else q[cell].argmax()))
+    if any(ended):
+        cell, _ = lake.reset()
+    if t % 4 == 3:
+        batch = jax.device_get(memory.sample(16))
+        seen = batch.data
+        errors = seen.reward + seen.discount * q[seen.next_obs].max(1) - q[seen.obs, seen.action]
+        q[seen.obs, seen.action] += 0.1 * errors
+        memory.update_priorities(batch.index, errors)
+
+print(memory)
+jaxreplay.plot(memory).set_dpi(80)
+plt.show()
+
+# %% [markdown]
 # ## jit and donation
 #
 # Inside one jitted function or `scan`, a buffer is updated in place. When you call from Python,

@@ -1,4 +1,4 @@
-"""The example of a Python loop that resumes. The Atari one runs with the other examples."""
+"""The example of a Python loop that resumes, and the manual's own loop."""
 
 import re
 import runpy
@@ -6,9 +6,13 @@ import signal
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from tests.support.pages import ROOT
+import jaxreplay
+from tests.support.pages import ROOT, python_blocks
 
 SAC = ROOT / "examples" / "sac.py"
 
@@ -52,3 +56,22 @@ def test_sac_learns(sac):
 
 def test_sac_has_few_lines_about_replay():
     assert len([line for line in SAC.read_text().splitlines() if "memory" in line]) < 10
+
+
+def test_the_manuals_jitted_add_copies_an_array_that_is_refilled():
+    names = {}
+    exec(python_blocks(ROOT / "docs" / "train_under_jit.md")[0], names)
+    refilled = np.zeros(32, np.float32)
+    refilled = refilled[-refilled.ctypes.data % 64 // 4 :][:16]  # JAX borrows one so aligned.
+    buffer = jaxreplay.item_buffer(refilled, 20)
+
+    @jax.jit
+    def learner(buffer):
+        late = jnp.sort(jnp.sin(jnp.arange(2**16) * (1.0 + buffer.added)))[0]
+        return buffer.clear(where=late > 2)
+
+    for value in range(20):
+        refilled[:] = value
+        buffer = names["add"](learner(buffer), refilled)
+    refilled[:] = -1
+    assert buffer.peek(20).data[:, 0].tolist() == list(range(20))

@@ -23,5 +23,5 @@ def count_copy(old: Core, new: Core, changed: PyTree) -> None:
         warn(
             f"each of these calls copies {size / 1e6:,.0f} MB, to leave the old buffer intact. In "
             f"a Python loop, use jaxreplay.ReplayMemory, or donate the buffer: "
-            f"jax.jit(jaxreplay.add, donate_argnums=0)."
+            f"jax.jit(jaxreplay.add, donate_argnums=0), with copies of any NumPy arrays."
         )

@@ -26,11 +26,14 @@ def add(
     pool: str | None = None,
     envs: Any = None,
 ) -> B:
-    """`buffer.add`, for `jax.jit(jaxreplay.add, donate_argnums=0)` and `jax.vmap`.
+    """`buffer.add`, for `jax.jit` and `jax.vmap`.
+
+    A jitted call may read a NumPy array after it has returned. So it gets a copy, as below, or the
+    array goes to a `ReplayMemory`.
 
     Example:
         >>> add = jax.jit(jaxreplay.add, donate_argnums=0)
-        >>> int(add(jaxreplay.item_buffer(0, 4), 7).size)
+        >>> int(add(jaxreplay.item_buffer(0, 4), np.copy(7)).size)
         1
     """
     _check_buffer(buffer)
@@ -61,7 +64,7 @@ def sample(
 
 
 def update_priorities(buffer: B, index: Index, priorities: Any, *, mask: Any = None) -> B:
-    """`buffer.update_priorities`, for `jax.jit(..., donate_argnums=0)` and `jax.vmap`.
+    """`buffer.update_priorities`, for `jax.jit` and `jax.vmap`. See `add` on NumPy arrays.
 
     Example:
         >>> update = jax.jit(jaxreplay.update_priorities, donate_argnums=0)

@@ -22,7 +22,7 @@ from jaxreplay._src.moving.held import Arrays, Extents, Held, from_words, to_wor
 from jaxreplay._src.progress import progress
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.state import Change, Members
-from jaxreplay._src.xla.arrays import NOWHERE, key_bits
+from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, key_bits
 
 CHUNK_BYTES = 2**22
 CHUNK_ROWS = 2**15  # Beyond it, small rows gain no speed, and their bookkeeping takes memory.
@@ -284,6 +284,7 @@ class _Move:
             most *= min(shards, _LONG_READS)
         most //= members * shards
         time = max(min(most if self.source.is_sequential else most // each, longest), 1)
+        time = ceil_div(longest, ceil_div(longest, time))  # so that the last is not mostly padding
         width = min(max(most // time, 1), each) if self.source.is_sequential else each
         starts = [
             (env, first)

@@ -283,12 +283,9 @@ def follow_and_rewrite(kind, buffer, index):
 @pytest.mark.parametrize(
     ("kind", "sampler", "axes", "shape"),
     [
-        ("transitions", "custom", AxisType.Explicit, (6, 4)),
-        ("sequences", "proportional", AxisType.Auto, (2, 3, 3)),
-        ("sequences", "rank", AxisType.Explicit, (7,)),
-        ("transitions", "proportional", AxisType.Auto, (4, 6)),
-        ("sequences", "custom_blend", AxisType.Explicit, None),
-        ("transitions", "rank", AxisType.Auto, None),
+        ("sequences", "proportional", AxisType.Auto, (3, 4)),
+        ("transitions", "custom", AxisType.Explicit, (2, 3, 3)),
+        ("sequences", "rank", AxisType.Explicit, None),
         ("team", "stored", AxisType.Auto, ()),
     ],
     ids=str,

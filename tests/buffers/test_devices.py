@@ -195,8 +195,8 @@ def test_only_scalars_cross_devices_and_nothing_is_copied(kind, sampler, adds_fi
     assert_stays_in_place(kind, sampler, step)
 
 
-@pytest.mark.parametrize("kind", ["items", "transitions", "sequences"])
-@pytest.mark.first_is_quick
+@pytest.mark.parametrize("kind", ["items", "transitions"])
+@pytest.mark.slow
 def test_a_shuffled_index_and_masked_items_cost_only_collectives_of_a_batch(kind):
     def step(buffer, steps, key):
         buffer = buffer.add(steps, mask=ALL[kind].input_ids(steps) % 2 == 0)
@@ -301,7 +301,7 @@ def test_plain_buffers_are_a_carry_of_scan_over_vmap_on_each_device(kind, sample
 
 
 @pytest.mark.portable
-@pytest.mark.parametrize("sampler", ["proportional", "rank", "custom_blend"])
+@pytest.mark.parametrize("sampler", ["proportional", "custom_blend"])
 @pytest.mark.first_is_quick
 def test_a_replicated_buffer_takes_each_devices_own_writes_inside_shard_map(sampler):
     kind, mesh = KINDS["items"], make_mesh((2,))

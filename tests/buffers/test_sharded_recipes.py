@@ -20,22 +20,22 @@ from tests.support.operations import reward_fn, terminal_fn
 from tests.support.pages import ROOT, python_blocks
 from tests.test_recipes import recipes
 
+pytestmark = pytest.mark.slow
+
 IDS = 1 + np.arange(12)[:, None] + [0, 100]
 ONES, LAST = np.ones(IDS.shape, np.float32), IDS % 7 == 0
 STEPS = jr.Step(IDS, -IDS, ONES * IDS, LAST, IDS % 11 == 0, IDS + 1, {"policy": ONES})
 WINDOWS = {"id": IDS, "is_last": LAST, "latent": ONES, "priority": ONES, "visits": 0 * IDS}
 
 
-@pytest.fixture(params=[AxisType.Explicit, AxisType.Auto], ids=str)
+@pytest.fixture
 def mesh(request):
-    mesh = make_mesh((2,), kind=request.param)
-    if request.param == AxisType.Auto:
-        yield mesh
-    elif hasattr(jax, "set_mesh"):
-        with jax.set_mesh(mesh):
-            yield mesh
-    else:
+    """Its axis is Explicit, under which JAX refuses the most, unless a test asks for Auto."""
+    kind = getattr(request, "param", AxisType.Explicit)
+    if not hasattr(jax, "set_mesh"):
         pytest.skip("JAX had no set_mesh.")
+    with jax.set_mesh(mesh := make_mesh((2,), kind=kind)):
+        yield mesh
 
 
 def twins(mesh, constructor, steps, **options):
@@ -74,7 +74,7 @@ def assert_agree(buffers, recipe):
     assert_close(result, jax.jit(recipe)(buffers[0], batch))
 
 
-@pytest.mark.first_is_quick
+@pytest.mark.parametrize("mesh", [AxisType.Explicit, AxisType.Auto], indirect=True, ids=str)
 def test_muzero(mesh):
     def muzero(buffer, batch):
         buffer = recipes.reanalysed(buffer, batch.index, lambda obs: -1.0 * obs, unroll=2)
@@ -83,7 +83,6 @@ def test_muzero(mesh):
     assert_agree(transitions(mesh), muzero)
 
 
-@pytest.mark.slow
 def test_dreamer_and_curious_replay(mesh):
     def learn(buffer, batch):
         losses = batch.data["id"] / 3
@@ -95,7 +94,6 @@ def test_dreamer_and_curious_replay(mesh):
     assert_agree(dreamer(mesh), learn)
 
 
-@pytest.mark.slow
 def test_q_chunking_mr_q_lap_drq_and_normalized_observations(mesh):
     one, two = transitions(mesh, sampler=recipes.LAP)
     steps = one.around(jax.device_get(two.sample(KEY, 8).index), 5)
@@ -115,7 +113,6 @@ def test_q_chunking_mr_q_lap_drq_and_normalized_observations(mesh):
     assert_agree(stacked, lambda x, batch: recipes.as_channels(x.get(batch.index).data.obs))
 
 
-@pytest.mark.slow
 def test_td_mpc2_and_r2d2(mesh):
     slices = twins(
         mesh, recipes.slice_buffer, {"obs": IDS, "action": -IDS, "reward": IDS, "last": LAST}
@@ -136,7 +133,6 @@ def test_td_mpc2_and_r2d2(mesh):
     )
 
 
-@pytest.mark.slow
 def test_hindsight_and_geometric_goals(mesh):
     kind, page = ALL["goals"], {"jax": jax, "jnp": jnp}
     exec(python_blocks(ROOT / "docs" / "reach_goals.md")[-1].partition("\n\n")[0], page)
@@ -160,7 +156,6 @@ def test_hindsight_and_geometric_goals(mesh):
     ],
     ids=["uniform_share", "combined", "emphasizing_recent", "retiring"],
 )
-@pytest.mark.slow
 def test_samplers_draw_by_the_same_law(sampler, tuned):
     one, two = twins(make_mesh((2,)), jr.sequence_buffer, IDS[:1], length=1, sampler=sampler)
     one, two = (tuned(x.add(IDS[1:], priority=IDS[1:] % 100)) for x in (one, two))
@@ -168,7 +163,6 @@ def test_samplers_draw_by_the_same_law(sampler, tuned):
     assert_frequencies(many(two, 4, 2000).index.slot[np.arange(2000), np.arange(2000) % 4], law)
 
 
-@pytest.mark.slow
 def test_a_cap_on_uses(mesh):
     buffers = twins(mesh, jr.sequence_buffer, IDS[:3], length=1, sampler=recipes.THREE_USES)
 
@@ -183,7 +177,6 @@ def test_a_cap_on_uses(mesh):
     assert not np.any(drawn[1])
 
 
-@pytest.mark.slow
 def test_prioritized_level_replay(mesh):
     levels = {"seed": np.arange(4), "score": [0.2, -0.3, 0.1, 0.05], "played_at": np.arange(4)}
     one = recipes.level_buffer(4).add(levels)

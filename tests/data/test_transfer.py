@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import jaxreplay as jr
+from jaxreplay._src import state
 from jaxreplay._src.moving import moves
+from jaxreplay._src.moving.held import held_rows
 from tests.saving.checkpoint_cases import CASES, future, with_history
 from tests.support import rollouts
 from tests.support.checks import assert_close
@@ -278,7 +280,7 @@ def test_items_cross_between_any_numbers_of_shards():
 
 
 @slow
-def test_the_newest_items_of_unequal_shards_stay_and_small_transfers_take_turns():
+def test_the_newest_masked_items_stay_and_small_transfers_take_turns():
     def over(capacity):
         return jr.sharded(jr.item_buffer, 0, capacity, mesh=make_mesh((4,)))
 
@@ -290,6 +292,14 @@ def test_the_newest_items_of_unequal_shards_stay_and_small_transfers_take_turns(
     for item in range(4):
         spread = jr.transfer(jr.item_buffer(0, 1).add(item), spread)
     assert spread.sample(KEY, 4).data.tolist() == [0, 1, 2, 3]
+
+
+def test_items_that_older_releases_gave_to_one_shard_alone_count_as_the_newest():
+    sharded = jr.sharded(jr.item_buffer, 0, 8, mesh=make_mesh((2,)))
+    cursors = {"head": [1, 1], "held": [4, 1], "laps": [1, 0], "added": [5, 5]}
+    arrays = {f"storage-{name}": np.array(x) for name, x in cursors.items()}
+    _, rows = held_rows(state.config_of(sharded).pools[0], arrays)
+    assert rows.tolist() == [4, 1, 2, 3, 0]
 
 
 def test_a_reservoir_goes_on_as_if_it_had_seen_everything():

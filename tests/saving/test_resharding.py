@@ -114,6 +114,7 @@ def held(buffer):
     return sorted(data[mask, 0].tolist())
 
 
+@pytest.mark.slow
 def test_state_comes_from_the_file_and_other_settings_are_refused(tmp_path):
     saved = items(4, 30).add(numbered(31), priority=np.r_[np.nan, 1:31]).with_alpha(0.5)
     jr.save(tmp_path, saved)
@@ -129,6 +130,7 @@ def test_state_comes_from_the_file_and_other_settings_are_refused(tmp_path):
     assert held(jr.transfer(tmp_path, items(2, 16))) == list(range(15, 31))
 
 
+@pytest.mark.slow
 def test_environments_and_gamma_must_be_the_saved_ones(tmp_path):
     kind = ALL["transitions"]
     jr.save(tmp_path, make(kind, LINEAR, 4))

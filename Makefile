@@ -62,7 +62,7 @@ accelerator: .venv-accelerator/ready
 	.venv-accelerator/bin/python -m benchmarks.accelerator $(ARGS)
 
 h100: .venv-h100/ready
-	.venv-h100/bin/python -m benchmarks.compilers.h100
+	.venv-h100/bin/python -m benchmarks.compilers.h100 $(ARGS)
 
 # Compiles for a TPU without one. Its runtime would look for a cloud's metadata, so it gets no network.
 tpu: .venv-tpu/ready

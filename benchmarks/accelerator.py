@@ -9,10 +9,12 @@ import gc
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
 
@@ -28,7 +30,7 @@ from benchmarks.speed import tables
 from benchmarks.speed.agents import AGENTS
 from benchmarks.speed.run import compare, setting
 from benchmarks.speed.workloads import WORKLOADS
-from tests.support import driver, kinds
+from tests.support import driver, kinds, meshes
 
 # Each storage and each sampler comes at least once.
 PAIRS = [
@@ -43,11 +45,22 @@ OPERATIONS = ["add", "add", "update"] * 4 + ["clear", "add", "update"]
 _CHUNK = 2000  # frames in one add
 
 
-def follows_the_model(kind: str, sampler: str) -> None:
-    run = driver.Run(kinds.ALL[kind], kinds.SAMPLERS[sampler], seed=0)
+class OnTwoDevices(kinds.Sharded):
+    """The tests' own shards are always on the CPU."""
+
+    def make(self, sampler: Any, capacity: int | None = None) -> jaxreplay.Buffer:
+        mesh = jax.make_mesh((2,), ("data",), devices=jax.devices()[:2])
+        return meshes.sharded(self.inner, sampler, mesh, capacity)
+
+
+def follows_the_model(kind: kinds.Kind, sampler: str) -> str | None:
+    if kind.shards > jax.device_count():
+        return "needs several devices"
+    run = driver.Run(kind, kinds.SAMPLERS[sampler], seed=0)
     for operation in OPERATIONS:
         getattr(run, operation)()
         run.check()
+    return None
 
 
 def rows_keep_their_bits() -> None:
@@ -89,6 +102,38 @@ def holds_frames(count: int) -> str | None:
     return None
 
 
+def _recorded(store: Any) -> jaxreplay.ReplayMemory:
+    memory = jaxreplay.ReplayMemory(atari_buffer, 256, store=store)
+    number = np.arange(300)[:, None]
+    memory.add(jaxreplay.Step(_frames(number), number, 0.0 * number, number % 50 == 49, number < 0))
+    return memory
+
+
+def stores_and_checkpoints_agree() -> None:
+    """Every store gives the device's batch, and so does its checkpoint, in another store."""
+    with tempfile.TemporaryDirectory() as folder:
+        wanted, path = _recorded("device").sample(32), Path(folder, "saved")
+        for store in "device", "host", "compressed", Path(folder, "rows"):
+            (memory := _recorded(store)).save(path)
+            opened = jaxreplay.ReplayMemory.open(path, store="host", continue_episodes=True)
+            for batch in memory.sample(32), opened.sample(32):
+                jax.tree.map(np.testing.assert_array_equal, batch, wanted)
+            loaded = jaxreplay.load(path).get(wanted.index)
+            jax.tree.map(np.testing.assert_array_equal, loaded.data, wanted.data)
+
+
+def shards_are_saved_and_gathered() -> str | None:
+    if (shards := jax.device_count()) == 1:
+        return "needs several devices"
+    mesh, items = jax.make_mesh((shards,), ("data",)), np.arange(8 * shards)
+    buffer = jaxreplay.sharded(jaxreplay.item_buffer, 0, items.size, mesh=mesh).add(items)
+    with tempfile.TemporaryDirectory() as folder:
+        jaxreplay.save(folder, buffer)
+        whole = jaxreplay.load(folder, lambda: jaxreplay.item_buffer(0, items.size))
+    assert sorted(whole.contents()[0].tolist()) == items.tolist()
+    return None
+
+
 def raced(name: str) -> str:
     workload = WORKLOADS[name]
     results = race(AGENTS[name].field(compiles=1) if name in AGENTS else workload.field())
@@ -104,10 +149,17 @@ def tasks(quick: bool) -> dict[str, Callable[[], str | None]]:
     races = ["purejaxrl"] if quick else ["uniform", "reference", *AGENTS]
     return {
         **{
-            f"The naive model: {', '.join(pair)}": functools.partial(follows_the_model, *pair)
-            for pair in PAIRS[: 1 if quick else None]
+            f"The naive model: {kind}, {sampler}": functools.partial(
+                follows_the_model, kinds.ALL[kind], sampler
+            )
+            for kind, sampler in PAIRS[: 1 if quick else None]
         },
+        "The naive model: shards": functools.partial(
+            follows_the_model, OnTwoDevices(kinds.Transitions()), "blend"
+        ),
         "Rows keep their bits": rows_keep_their_bits,
+        "Stores, save and load": stores_and_checkpoints_agree,
+        "A checkpoint of shards": shards_are_saved_and_gathered,
         f"{frames:,} Atari frames": functools.partial(holds_frames, frames),
         **{
             WORKLOADS[name].title: functools.partial(raced, name)

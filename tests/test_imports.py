@@ -56,12 +56,12 @@ def files_of(packages):
 
 
 def test_the_layers_use_one_door_into_the_engine():
-    """That is a buffer's public methods, and `buffers/rows.py`."""
+    """That is a buffer's public methods, the config, and `state.py`."""
     layers = files_of(["hindsight", *" ".join(LAYERS[layer("moving") :]).split()])
     private = {x for x in [*dir(jaxreplay.Buffer), *dir(jaxreplay.Mixture)] if x[0] == "_"}
     private = {x for x in private | {"_router", "_fingerprint"} if not x.endswith("__")}
-    private |= {"cores", "selector", "signature"}
-    public = "buffers.rows", "buffers.base.Buffer", "buffers.mixture.", "buffers.functions."
+    private |= {"cores", "selector"}
+    public = "buffers.base.Buffer", "buffers.mixture.", "buffers.functions."
     public += "buffers.sharded.sharded", "sampling.base.Sampler"
     public += "sampling.uniform.Uniform", "sampling.proportional.Proportional"
     assert len(layers) > 40
@@ -70,7 +70,7 @@ def test_the_layers_use_one_door_into_the_engine():
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
                 assert node.attr not in private, f"{file}:{node.lineno}"
         for name in (x.removeprefix("jaxreplay._src.") for x in imports(file)):
-            if name.startswith(("buffers.", "storage.", "sampling.")):
+            if name.startswith(("buffers.", "storage.", "sampling.", "structures.")):
                 assert name.startswith(public), f"{file} imports {name}"
 
 

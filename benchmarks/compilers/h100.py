@@ -1,9 +1,12 @@
 """What XLA would give an H100, compiled without one: python -m benchmarks.compilers.h100
 
-These are counts from the compiled program's text, not timings. Needs the `h100` extra. Words given
-as arguments pick the rows whose names contain them.
+These are counts from the compiled program's text, not timings. It needs the `h100` extra, and fails
+if a step has more launches than `LAUNCHES` allows, or copies a table. Words given as arguments pick
+the rows whose names contain them.
 """
 
+import argparse
+import functools
 import os
 import sys
 from typing import Any
@@ -17,7 +20,7 @@ from jax.experimental import topologies
 import jaxreplay
 from benchmarks.common.data_shapes import errors, items, team_errors, teams
 from benchmarks.compilers import programs
-from benchmarks.compilers.programs import CAPACITY, ENVS, MEMBERS, SAMPLERS, Program
+from benchmarks.compilers.programs import CAPACITY, ENVS, MEMBERS, SAMPLERS, Counts, Program
 from benchmarks.speed.agents import AGENTS
 from benchmarks.speed.reference import Reference
 from benchmarks.speed.samplers import BLEND, CUSTOM, RECENT
@@ -25,13 +28,9 @@ from jaxreplay._src.memory.draws import Draw
 from jaxreplay._src.memory.programs import Programs
 from jaxreplay._src.state import config_of
 
-KERNELS = {
-    "items, uniform": 7,
-    "items of 32 leaves, uniform": 10,
-    "transitions, uniform": 20,
-    "items, proportional": 26,
-    "items, rank": 120,
-}
+# Kernels and copies, as they are today. Lower a count when a change earns it.
+LAUNCHES = {}
+QUICK = "items, uniform", "items, proportional", "purejaxrl's DQN", "FastTD3", "Atari stacks"
 _TARGET = """
 platform_name: "CUDA" device_description_str: "H100"
 runtime_version { major: 13 } dnn_version_info { major: 9 }
@@ -46,18 +45,20 @@ gpu_device_info {
 }"""
 
 
-def rows() -> dict[str, Program]:
-    found, reference = {}, Reference(CAPACITY)
+def rows() -> dict[str, tuple[Program, Program | None]]:
+    """Our steps by name, each with flashbax's if that has one."""
+    team = programs.as_items(teams(ENVS), SAMPLERS["uniform"], error_of=team_errors)
+    ours = {"items of 32 leaves, uniform": team} | programs.reference_programs()
+    for name, sampler in ("recent", RECENT), ("custom", CUSTOM), ("blend", BLEND):
+        ours[f"items, {name}"] = programs.as_items(items(ENVS), sampler, error_of=errors)
+    theirs, reference = {}, Reference(CAPACITY)
     for name, device in (("uniform", None), ("proportional", "gpu")):
         init = reference.flashbax_buffer(device).init
-        found[f"flashbax items, {name}"] = Program(
+        theirs[f"items, {name}"] = Program(
             reference.flashbax_step(device), lambda f=init: f(jax.device_put(items())), items(ENVS)
         )
-    team = programs.as_items(teams(ENVS), SAMPLERS["uniform"], error_of=team_errors)
-    found |= {"items of 32 leaves, uniform": team} | programs.reference_programs()
-    for name, sampler in ("recent", RECENT), ("custom", CUSTOM), ("blend", BLEND):
-        found[f"items, {name}"] = programs.as_items(items(ENVS), sampler, error_of=errors)
-    return found | {agent.title: agent.ours() for agent in AGENTS.values()}
+    agents = {x.title: (x.ours(), x.flashbax("gpu")) for x in AGENTS.values()}
+    return agents | {name: (program, theirs.get(name)) for name, program in ours.items()}
 
 
 def loops_of_a_memory(sampler: jaxreplay.Sampler, device: Any) -> int:
@@ -86,32 +87,51 @@ def loops_of_a_memory(sampler: jaxreplay.Sampler, device: Any) -> int:
     return sum(" while(" in x and "known_trip_count" not in x for x in text.splitlines())
 
 
-def main() -> None:
-    card = topologies.get_topology_desc("h100", "cuda", target_config=_TARGET, topology="1x1x1")
-    print(f"JAX {jax.__version__}. Each cell: one buffer / a vmap over {MEMBERS}.\n")
-    print(programs.HEADER)
+def faults_of(name: str, program: Program, one: Counts, many: Counts) -> list[str]:
     faults = []
-    for name, program in rows().items():
-        if not all(word in name for word in sys.argv[1:]):
+    # A batch may be copied, and so may the rank sampler's log, which has a fixed size.
+    like = jax.eval_shape(program.make)
+    _, batch = jax.eval_shape(program.step, like, program.new, jax.random.key(0))
+    copied = max(one.largest_copy, many.largest_copy // MEMBERS)
+    if copied > max(2**15, 2 * sum(x.size for x in jax.tree.leaves(batch))):
+        faults.append(f"{name}: copies {copied:,} elements")
+    if one.launches > LAUNCHES.get(name, 0):
+        faults.append(f"{name}: {one.launches} launches, where {LAUNCHES.get(name)} are allowed")
+    if name == "items, proportional" and (one.loops or one.scratch_bytes >= 1e6):
+        faults.append(f"{name}: has a loop, or 1 MB of scratch")
+    return faults
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*")
+    parser.add_argument(
+        "--quick", action="store_true", help="only a few rows, and none of flashbax"
+    )
+    args = parser.parse_args()
+    card = topologies.get_topology_desc("h100", "cuda", target_config=_TARGET, topology="1x1x1")
+    count = functools.partial(programs.count, device=card.devices[0], xla_gpu_autotune_level="0")
+
+    print(f"JAX {jax.__version__}\n")
+    print(f"| Step | Launches | flashbax's | In a vmap over {MEMBERS} | Loops | Scratch, kB |")
+    print("|---" * 6 + "|")
+    faults = []
+    for name, (ours, theirs) in rows().items():
+        if not all(word in name for word in args.words) or (args.quick and name not in QUICK):
             continue
-        one, many = (
-            programs.count(program, card.devices[0], members, xla_gpu_autotune_level="0")
-            for members in (None, MEMBERS)
+        one, many = count(ours), count(ours, members=MEMBERS)
+        peer = "" if theirs is None or args.quick else count(theirs).launches
+        cells = (
+            name,
+            one.launches,
+            peer,
+            many.launches,
+            one.loops,
+            f"{one.scratch_bytes / 1e3:,.0f}",
         )
-        print(programs.line(name, one, many), flush=True)
-        copied = max(one.largest_copy, many.largest_copy // MEMBERS)
-        # A batch may be copied, and so may the rank sampler's log, which has a fixed size.
-        batch = jax.eval_shape(
-            program.step, jax.eval_shape(program.make), program.new, jax.random.key(0)
-        )[1]
-        allowed = max(2**15, 2 * sum(x.size for x in jax.tree.leaves(batch)))
-        if not name.startswith("flashbax") and copied > allowed:
-            faults.append(f"{name}: copies {copied:,} elements")
-        if one.kernels > KERNELS.get(name, one.kernels):
-            faults.append(f"{name}: more than {KERNELS[name]} kernels")
-        if name == "items, proportional" and (one.loops or one.scratch_bytes >= 1e6):
-            faults.append(f"{name}: has a loop, or 1 MB of scratch")
-    for name in "uniform", "proportional":
+        print("|", " | ".join(map(str, cells)), "|", flush=True)
+        faults += faults_of(name, ours, one, many)
+    for name in ("uniform", "proportional")[args.quick :]:
         loops = loops_of_a_memory(SAMPLERS[name], card.devices[0])
         print(f"A {name} ReplayMemory's programs have {loops} loops of unknown length.")
         faults += [f"a {name} memory has a loop of unknown length"] * bool(loops)

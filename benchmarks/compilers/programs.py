@@ -32,11 +32,16 @@ class Program(NamedTuple):
 
 
 class Counts(NamedTuple):
-    kernels: int  # a loop's body counts once
+    kernels: int  # A loop's body counts once.
+    copies: int  # those outside any kernel, each of which is a launch too
     loops: int
     largest_copy: int  # in elements, outside the rank sampler's merge
     scratch_bytes: int
     seconds: float
+
+    @property
+    def launches(self) -> int:
+        return self.kernels + self.copies
 
 
 def compiled(program: Program, device: Any, members: int | None, **options: str) -> Any:
@@ -55,8 +60,11 @@ def count(program: Program, device: Any, members: int | None = None, **options: 
     seconds, text = time.perf_counter() - start, result.as_text()
     steady = "".join(part for part in text.split("\n\n") if "rank_merge" not in part)
     copies = re.findall(r"= \w+\[([\d,]+)\]\S* copy\(", steady)
+    fused = set(re.findall(r" fusion\(.*calls=(%[\w.-]+)", text))
+    launched = "".join(x for x in text.split("\n\n") if x.strip().partition(" ")[0] not in fused)
     return Counts(
-        kernels=len(re.findall(r" (?:fusion|custom-call)\(", text)),
+        kernels=len(re.findall(r" (?:fusion|custom-call|sort)\(", launched)),
+        copies=launched.count(" copy("),
         loops=text.count(" while("),
         largest_copy=max((math.prod(map(int, shape.split(","))) for shape in copies), default=0),
         scratch_bytes=result.memory_analysis().temp_size_in_bytes,
@@ -64,11 +72,13 @@ def count(program: Program, device: Any, members: int | None = None, **options: 
     )
 
 
-HEADER = "| Step | Kernels | Loops | Largest copy | Scratch, kB |\n|---|---|---|---|---|"
+HEADER = (
+    "| Step | Kernels | Copies | Loops | Largest copy | Scratch, kB |\n|---|---|---|---|---|---|"
+)
 
 
 def line(name: str, *counts: Counts) -> str:
-    shown = ((*x[:3], round(x.scratch_bytes / 1e3)) for x in counts)
+    shown = ((*x[:4], round(x.scratch_bytes / 1e3)) for x in counts)
     cells = (" / ".join(f"{n:,}" for n in cell) for cell in zip(*shown, strict=True))
     return f"| {name} | {' | '.join(cells)} |"
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxreplay._src.buffers import rows
+from jaxreplay._src import state
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.mixture import Mixture
 from jaxreplay._src.inputs.spec import Spec, named_leaves
@@ -124,7 +124,7 @@ def hindsight(
             if not frames:
                 return single
             stack = jnp.repeat(single[..., None], frames, -1)
-            shown = align(rows.unpadded_frames(buffer, index) + steps_later, stack)
+            shown = align(state.unpadded_frames(buffer, index) + steps_later, stack)
             back = jnp.broadcast_to(jnp.flip(iota(frames)), stack.shape)
             return jnp.where(back < shown, stack, jnp.zeros_like(stack))
 
@@ -164,7 +164,7 @@ def hindsight(
     per_row = rewards, steps.discount, offsets < taken[..., None], taken < first_end, gammas
     flat = jax.tree.map(lambda x: x.reshape(left.size, *x.shape[axis:]), per_row)
     reward, discount = jax.tree.map(
-        lambda x: x.reshape(left.shape + x.shape[1:]), rows.returns(*flat)
+        lambda x: x.reshape(left.shape + x.shape[1:]), state.returns(*flat)
     )
     new = old.replace(
         reward=reward, discount=discount, next_obs=buffer.ahead(index, taken).data.obs
@@ -184,8 +184,8 @@ def _frames(buffer: Buffer, obs: PyTree, path: str, argument: str) -> PyTree:
     """For each leaf of `obs` under `path`, how many frames it stacks, or 0."""
     structure = jax.tree.structure(obs)
     first, *others = (
-        _at(jax.tree.unflatten(structure, [k or 0 for k in pool.stacks]), path, argument)
-        for pool in rows.settings(buffer)
+        _at(jax.tree.unflatten(structure, [k or 0 for k in pool.frame_stack]), path, argument)
+        for pool in state.config_of(buffer).pools
     )
     if any(other != first for other in others):
         raise ValueError(f"the pools must have the same frame_stack for {path!r}.")

@@ -30,13 +30,14 @@ from jaxreplay._src.buffers.weights import Normalize as Normalize
 from jaxreplay._src.config import BufferConfig, Config
 from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.progress import progress
-from jaxreplay._src.records import PyTree
+from jaxreplay._src.records import Index, PyTree
 from jaxreplay._src.storage.bits import from_plain as from_plain
 from jaxreplay._src.storage.bits import plain as plain
 from jaxreplay._src.storage.episodes import OBS_ONLY as OBS_ONLY
 from jaxreplay._src.storage.episodes import ORDINARY as ORDINARY
 from jaxreplay._src.storage.episodes import TERMINAL as TERMINAL
 from jaxreplay._src.storage.episodes import is_last as is_last
+from jaxreplay._src.storage.returns import returns as returns
 from jaxreplay._src.storage.table import Table as Table
 from jaxreplay._src.xla.arrays import ceil_div
 
@@ -177,6 +178,11 @@ def read_steps(buffer: Buffer, pool: int, leaves: tuple[int, ...], rows: Any) ->
     """`read_rows` of some `leaves`, and the "kind" and "depth" of those rows, where they exist."""
     read = functools.partial(moving.read_steps, leaves=leaves)
     return buffer._router.survey(read, rows, pool=pool)
+
+
+def unpadded_frames(buffer: Buffer, index: Index) -> Array:
+    """For transitions, how many of the newest frames of `obs` are not padding of zeros."""
+    return buffer._router.read_at(Core.unpadded_frames, index)
 
 
 def mapped_rows(buffer: Buffer, pool: int, rows: Any, fn: Any, args: Any) -> tuple[Arrays, Array]:

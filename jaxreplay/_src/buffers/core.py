@@ -107,7 +107,7 @@ class Core(struct.PyTreeNode):
         return new.adopt(self.layout.end_episodes(where, final_obs), offered)
 
     def admit(self, priority: Array | None, wanted: Array) -> tuple[Self, Offered | None]:
-        """The first half of a write: check the priorities of its `wanted` inputs."""
+        """Begin a write: check the priorities of its `wanted` inputs, and work out the default."""
         selector, offered = self.selector.admit(priority, wanted, self.size, self.axis_name)
         return self.replace(selector=selector), offered
 
@@ -115,7 +115,7 @@ class Core(struct.PyTreeNode):
         return offered and self.selector.first_priorities(offered.priorities, states)
 
     def adopt(self, placed: Placement, offered: Offered | None) -> Self:
-        """The second half of a write: store the rows, and tell the selector."""
+        """Finish a write: store the rows, and tell the selector which slots closed and opened."""
         table = self.table if placed.rows is None else self.table.write(placed.rows, placed.data)
         selector = self.selector.apply_changes(placed.changes, offered)
         return self.replace(table=table, layout=placed.layout, selector=selector)

@@ -53,7 +53,7 @@ class Reservoir(Eviction):
         return cls(jax.random.bits(key, (2,), jnp.uint32), jnp.zeros(2, jnp.uint32))
 
     def choose(self, ring: Ring, kept: Kept, birth: Array, measure: Any) -> tuple[Self, Array]:
-        # An item's bits depend on its birth alone, so how adds are grouped changes nothing.
+        # An item's random number depends only on its birth, not on how the adds were grouped.
         bits = threefry_2x32(self.seed, birth.T.ravel()).reshape(2, -1).T
         high, low = wide.scaled(bits, wide.plus(self.offers, kept.before + 1)).T
         drawn = only((high == 0) & (low < ring.length), low.astype(jnp.int32))
@@ -95,7 +95,8 @@ class Lowest(Eviction):
 
     def choose(self, ring: Ring, kept: Kept, birth: Array, measure: Any) -> tuple[Self, Array]:
         claim, n = tuple(jnp.where(kept.flags, x, 0) for x in self._claim(measure)), kept.flags.size
-        # The strongest input challenges the weakest slot, the second the second, and so on.
+        # Pair the highest input with the lowest slot, the next highest with the next lowest, and
+        # so on. An input stays if it is at least as high as its slot.
         weakest = self.tree.least(min(n, self.capacity))
         strongest = jnp.flip(in_order(claim, n))
         strongest = strongest[: weakest.size]

@@ -374,7 +374,7 @@ class Lanes(Layout):
         return new.with_cursors(opened=wrap(self._opened + more, self.length // self.reach.stride))
 
     def clear(self, where: Array) -> Self:
-        # Episodes run on. The head skips to a slot's start, so that the next step begins one.
+        # Running episodes go on. The head skips to a slot's start, where the next step goes.
         ring = self.ring.advance(jnp.where(where, self._to_start(self.ring.head), 0))
         num_open = jnp.where(where, 0, self.cursors["num_open"])
         return self.with_cursors(num_open=num_open, **ring.clear(where).export())

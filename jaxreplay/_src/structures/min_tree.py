@@ -47,7 +47,8 @@ class MinTree(struct.PyTreeNode):
     def blank(cls, size: int, words: int) -> Self:
         """Keys of so many `words`, of which the first is 0 and the second the slot's number.
 
-        Each level is spelled out, and each word differs, or XLA would fold or copy them.
+        The levels are computed directly, since XLA would take long to fold `of` over constants. No
+        two words are equal, since XLA would share one array between them and then copy it.
         """
         levels = []
         like = jax.eval_shape(cls.of, (jax.ShapeDtypeStruct((size,), jnp.uint32),))

@@ -198,7 +198,7 @@ class TreePair(struct.PyTreeNode):
         """Give each of `slots` the largest of the `values` that it comes with, and its mass."""
         slots, values = together(after(slots, self.values._top), values)
         leaves = put(put(self.values.leaves, slots, 0), slots, values, lax.scatter_max)
-        # A slot that came twice now reads the same value twice, so the order of writes is free.
+        # Duplicates of a slot now all read the winning value, so any of their writes may win.
         slots, values = together(slots, take(leaves, slots))
         masses = touch(self.masses, slots).set([(slots, mass_of(values))])
         return type(self)(self.values._with_leaves(leaves, slots), masses)

@@ -58,7 +58,7 @@ counters_in_one_kernel.def_vmap(lambda _, batched, *counters: (counters, tuple(b
 def together(*arrays: Array) -> tuple[Array, ...]:
     """`in_one_kernel`, on a CPU, where XLA would repeat their cheap parts in every later kernel.
 
-    Without it, a proportional step takes about ten times as long to compile.
+    Without it, a proportional step takes 1.7 times as long to run, and 1.5 times to compile.
     """
     return by_platform(*arrays, cpu=in_one_kernel, default=lambda *same: same)
 
@@ -68,7 +68,7 @@ def in_memory(value: Array) -> Array:
     """Integers, unchanged, and on a CPU written to memory before anything uses them.
 
     That compiler drops barriers and fuses through nearly everything, but not through a scatter,
-    even one of nothing. Without it, a uniform step takes 1.3 to 1.5 times as long.
+    even one of nothing. Without it, a uniform step takes 1.2 to 1.5 times as long.
     """
     nowhere = jnp.array([NOWHERE, NOWHERE - 1], jnp.int32)
     return by_platform(

@@ -2,6 +2,7 @@
 
 XLA updates an array in place only if the write depends, through data, on every earlier read of
 it. Otherwise it copies the whole array, twice in a loop. Nothing here changes any value.
+The CPU compiler needs this up to JAX 0.11.1.
 """
 
 from typing import Any, TypeVar

@@ -26,7 +26,7 @@ from jaxreplay._src.sampling.rank import RankBased
 from jaxreplay._src.sampling.recent import Recent
 from jaxreplay._src.sampling.uniform import Uniform
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Actors",

@@ -29,7 +29,33 @@ from jaxreplay._src.memory.programs import Programs
 from jaxreplay._src.state import config_of
 
 # Kernels and copies, as they are today. Lower a count when a change earns it.
-LAUNCHES = {}
+LAUNCHES = {
+    "purejaxrl's DQN": 12,
+    "A sweep over 4 seeds": 13,
+    "FastTD3": 17,
+    "Stoix's Rainbow": 38,
+    "Mava's recurrent IQL": 14,
+    "JaxMARL's teams": 18,
+    "Atari stacks": 38,
+    "DrQ's colour stacks": 16,
+    "Dreamer's image windows": 10,
+    "items of 32 leaves, uniform": 11,
+    "items, uniform": 9,
+    "transitions, uniform": 17,
+    "sequences, uniform": 13,
+    "items, no replacement": 16,
+    "transitions, no replacement": 23,
+    "sequences, no replacement": 19,
+    "items, proportional": 30,
+    "transitions, proportional": 38,
+    "sequences, proportional": 35,
+    "items, rank": 134,
+    "transitions, rank": 144,
+    "sequences, rank": 142,
+    "items, recent": 9,
+    "items, custom": 40,
+    "items, blend": 41,
+}
 QUICK = "items, uniform", "items, proportional", "purejaxrl's DQN", "FastTD3", "Atari stacks"
 _TARGET = """
 platform_name: "CUDA" device_description_str: "H100"

@@ -85,7 +85,7 @@ def _migrated(like: Buffer, config: BufferConfig, old: Leaves) -> Buffer:
         core = _under(old, f"cores.{i}")
         found = _under(core, "table")
         leaves = [_expected(found, path, x) for path, x in named_leaves(table)]
-        tables.append(jax.tree.structure(table).unflatten(leaves))
+        tables.append(jax.tree.unflatten(jax.tree.structure(table), leaves))
         core = {k: np.asarray(key_bits(x)) for k, x in core.items() if not k.startswith("table.")}
         own = {f"storage-{name}": x for name, x in _storage(core, pool).items()}
         for name, x in _sampler(_under(core, "selector"), pool.sampler, pool).items():

@@ -41,7 +41,7 @@ def _with_leaves(like: Buffer, saved: Mapping[tuple[str, ...], Any]) -> Buffer:
             f"the saved buffer {'has' if odd[0] in saved else 'lacks'} the leaf "
             f"{'.'.join(odd[0][1:])}. It is damaged, or from a later release of jaxreplay."
         )
-    return jax.tree.structure(like).unflatten(saved[path] for path in paths)
+    return jax.tree.unflatten(jax.tree.structure(like), [saved[path] for path in paths])
 
 
 def _other_key(saved: list[str], wanted: str) -> str:
@@ -129,8 +129,8 @@ def unpickle(
         return dataclasses.replace(sampler, members=members, rule=rule)
 
     def whole(pool: Config, example: PyTree, rule: Any = None, **options: Any) -> Config:
-        changes = {"example": spec(example), "sampler": with_rule(pool.sampler, rule)}
-        return dataclasses.replace(pool, **changes | options)
+        options |= {"example": spec(example), "sampler": with_rule(pool.sampler, rule)}
+        return dataclasses.replace(pool, **options)
 
     config = BufferConfig.from_json(described)
     pools = tuple(whole(x, **own) for x, own in zip(config.pools, beyond_json, strict=True))

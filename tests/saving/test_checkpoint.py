@@ -231,9 +231,13 @@ def test_a_function_as_like_takes_no_memory(tmp_path):
         )
 
 
-def test_a_function_as_like_may_look_at_values(tmp_path):
-    jr.save(tmp_path, jr.item_buffer(0, 5).add(np.full(5, 1)))
-    assert jr.load(tmp_path, lambda: jr.item_buffer(0, int(jnp.ones(5).sum()))).size == 5
+def test_a_function_as_like_may_need_real_values(tmp_path):
+    def make():
+        columns = {"observations": np.arange(4.0), "actions": np.zeros(4), "rewards": np.ones(4)}
+        return jr.from_dataset(columns | {"terminals": np.arange(4) == 3, "timeouts": np.zeros(4)})
+
+    jr.save(tmp_path, make().clear())
+    assert jr.load(tmp_path, make).size == 0 < make().size
 
 
 def test_a_donated_buffer_serves_as_like(tmp_path):

@@ -16,7 +16,8 @@ def make():
     return jr.item_buffer(0, 5)
 
 
-@pytest.mark.parametrize("mode", ["synchronous", "asynchronous", "asynchronous folders"])
+@pytest.mark.first_is_quick
+@pytest.mark.parametrize("mode", ["asynchronous folders", "asynchronous", "synchronous"])
 def test_a_manager_keeps_the_last_steps_of_a_donated_buffer(mode, tmp_path):
     if "folders" in mode and not ocp.options.AsyncOptions().create_directories_asynchronously:
         pytest.skip("this Orbax does that only in a distributed run")
@@ -44,6 +45,7 @@ def test_a_manager_keeps_the_last_steps_of_a_donated_buffer(mode, tmp_path):
         assert manager.restore(3).replay.size == jr.load(tmp_path / "3" / "replay").size == 4
 
 
+@pytest.mark.first_is_quick
 @pytest.mark.parametrize("continues", [False, True])
 def test_a_memory_is_saved_as_it_was_and_restored_in_place(continues, tmp_path):
     def step(obs):

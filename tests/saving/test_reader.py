@@ -59,8 +59,6 @@ def test_chosen_rows_are_those_of_the_loaded_table(name):
     for found, wanted in zip(checkpoint.rows(0, chosen, member), whole, strict=True):
         wanted = found if wanted is None else np.asarray(wanted)[member][chosen]
         assert (len(found), found.dtype, found.tobytes()) == (4, wanted.dtype, wanted.tobytes())
-    held = checkpoint.array("storage-held")
-    assert np.array_equal(checkpoint.array("storage-held", at=member), held[member])
 
 
 @pytest.mark.first_is_quick

@@ -92,6 +92,7 @@ def test_an_option_at_its_default_leaves_the_key_alone(monkeypatch):
     assert key_of(lambda: make()) == key
 
 
+@pytest.mark.first_is_quick
 @pytest.mark.portable
 @pytest.mark.parametrize(
     ("saved", "other", "words"),
@@ -275,7 +276,7 @@ def assert_as_saved(restored, name, released):
     assert (buffer.size == loaded.size).all() and buffer.size.min() > 0
 
 
-QUICK = "rank", "custom_blend", "lowest", "prioritised"
+QUICK = "rank", "custom_blend"
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,11 @@ import jax
 
 from jaxreplay._src import state
 from jaxreplay._src.buffers.base import Buffer
-from jaxreplay._src.checkpoints.locations import PathLike as PathLike
+from jaxreplay._src.checkpoints.locations import PathLike
 from jaxreplay._src.checkpoints.processes import Team
 from jaxreplay._src.checkpoints.reader import Checkpoint, reading
 from jaxreplay._src.checkpoints.resharding import load_onto, rebuilt_here
 from jaxreplay._src.checkpoints.tables import table_reader
-from jaxreplay._src.checkpoints.writer import Notes as Notes
 from jaxreplay._src.checkpoints.writer import save_rows
 
 B = TypeVar("B", bound=Buffer)
@@ -78,7 +77,7 @@ def load(path: PathLike, like: Buffer | Callable[[], Buffer] | None = None) -> B
     if like is None:
         team = Team.of(rebuilt_here(Checkpoint.open(path)))
         return reading(path, lambda saved: load_onto(saved, rebuilt_here(saved)), team)
-    buffer = target(like)
+    buffer = _target(like)
 
     def read(checkpoint: Checkpoint) -> Buffer:
         checkpoint.check(buffer)
@@ -87,7 +86,7 @@ def load(path: PathLike, like: Buffer | Callable[[], Buffer] | None = None) -> B
     return reading(path, read, Team.of(buffer))
 
 
-def target(like: B | Callable[[], B]) -> B:
+def _target(like: B | Callable[[], B]) -> B:
     """The buffer that `like` stands for. That of a function is abstract, but for its gammas."""
     wanted = "like, after the path, must be a buffer or a function that makes one"
     if not callable(like):
@@ -95,7 +94,7 @@ def target(like: B | Callable[[], B]) -> B:
     make = jax.jit(lambda: _check_buffer(like(), wanted))
     try:
         abstract = make.eval_shape()
-    except jax.errors.JAXTypeError:  # The function looks at values, as `from_dataset` does.
+    except TypeError:  # It may need real values, as `from_dataset` does. A fault is raised again.
         return _check_buffer(like(), wanted)
     if all(x is None for x in state.gammas(abstract)):
         return abstract

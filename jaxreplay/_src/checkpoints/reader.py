@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import jax
 import numpy as np
@@ -70,15 +70,11 @@ class Checkpoint:
         """
         return rebuild(self.root, self.manifest, inert)
 
-    def differences(self, like: Buffer) -> dict[str, tuple[Any, Any]]:
-        """The saved value and that of `like`, for each setting in which they differ."""
-        return formats.differences(self.settings, like)
-
     def check(self, like: Buffer) -> None:
         """Refuse a buffer of other settings, or of another gamma."""
         differences = [
             f"{key} is {saved!r} in the checkpoint but {wanted!r} in `like`"
-            for key, (saved, wanted) in self.differences(like).items()
+            for key, (saved, wanted) in formats.differences(self.settings, like).items()
         ]
         if differences:
             raise ValueError(
@@ -86,9 +82,6 @@ class Checkpoint:
                 f"`like` with the arguments that made the saved buffer. To change them, pass "
                 f"a new buffer to jaxreplay.transfer(path, buffer)."
             )
-        self.check_gamma(like)
-
-    def check_gamma(self, like: Buffer) -> None:
         gammas.check(like, lambda pool: self.array("storage-gamma", pool))
 
     # Reading onto the host
@@ -97,11 +90,9 @@ class Checkpoint:
         """An array that came with a later release may be absent."""
         return self._prefixes[pool] + name in self._files
 
-    def array(self, name: str, pool: int | None = 0, at: tuple[int, ...] = ()) -> np.ndarray:
-        """One of a pool's logical arrays, or for None the mixture's; or its part `at` some axes."""
-        prefix = "" if pool is None else self._prefixes[pool]
-        part = self._file(prefix + name).read(tuple(slice(i, i + 1) for i in at))
-        return part.reshape(part.shape[len(at) :])
+    def array(self, name: str, pool: int | None = 0) -> np.ndarray:
+        """One of a pool's logical arrays or, for None, one of the mixture's own."""
+        return self._file(name if pool is None else self._prefixes[pool] + name).read()
 
     def rows(
         self,

@@ -250,12 +250,12 @@ def make_trajectory_queue(
         least=_at_most(sample_sequence_length, "sample_sequence_length", time, limit),
         room=_at_most(add_sequence_length, "add_sequence_length", time, limit),
     )
-    return TrajectoryQueue(**_functions(plan) | {"sample": plan.pop}, can_add=plan.can_add)
+    return TrajectoryQueue(**_functions(plan), can_add=plan.can_add)
 
 
 def _functions(plan: Plan) -> dict[str, Any]:
-    names = "init", "add", "sample", "can_sample"
-    return {name: getattr(plan, name) for name in names} | {"_plan": plan}
+    sample = plan.pop if plan.yields == "queue" else plan.sample
+    return dict(init=plan.init, add=plan.add, sample=sample, can_sample=plan.can_sample, _plan=plan)
 
 
 def _prioritised(plan: Plan, exponent: float) -> PrioritisedTrajectoryBuffer:

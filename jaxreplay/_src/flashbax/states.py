@@ -166,10 +166,13 @@ class State(Generic[Experience]):
 def _register(cls: type[State]) -> None:
     """Make `cls` a pytree, which flax can serialize too."""
 
-    def flatten(state: State) -> tuple[list[Any], Any]:
+    def flatten(state: State) -> tuple[Any, Any]:
         children = state._children()
-        static = tuple(children), vars(state).get("max_length_time_axis")
-        return [(jax.tree_util.GetAttrKey(name), x) for name, x in children.items()], static
+        return children.values(), (tuple(children), vars(state).get("max_length_time_axis"))
+
+    def flatten_with_keys(state: State) -> tuple[Any, Any]:
+        children, static = flatten(state)
+        return list(zip(map(jax.tree_util.GetAttrKey, static[0]), children, strict=True)), static
 
     def unflatten(static: Any, children: Any) -> State:
         (names, time), state = static, object.__new__(cls)
@@ -178,7 +181,7 @@ def _register(cls: type[State]) -> None:
             vars(state)["max_length_time_axis"] = time
         return state
 
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     serialization.register_serialization_state(
         cls,
         lambda state: serialization.to_state_dict(state._children()),

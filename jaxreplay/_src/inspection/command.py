@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -91,5 +92,5 @@ def _plot(path: str, out: str, pool: str | None) -> str:
     dtypes = {leaf.dtype for own in config.pools for leaf in own.example.leaves}
     if any(jax.dtypes.canonicalize_dtype(x, allow_extended_dtype=True) != x for x in dtypes):
         jax.config.update("jax_enable_x64", True)
-    plot(path, pool=pool).savefig(out)
+    plot(path, pool=pool).savefig(out, format=Path(out).suffix[1:] or "png")
     return f"Wrote {out}."

@@ -12,7 +12,6 @@ from jaxreplay._src.inspection.portraits import Portrait
 
 _BINS = 50
 _DECADES = 12  # Priorities further below the largest are counted in the first bin.
-_HELD, _DRAWN = {"color": "0.8", "fill": True}, {"color": "C0", "linewidth": 2}
 
 
 def figure(portraits: list[Portrait]) -> Figure:
@@ -101,8 +100,8 @@ def _shares(ax: Axes, portrait: Portrait, values: np.ndarray, edges: np.ndarray)
     """For each bin of `values`, its share of the pool's examples and of the pool's draws."""
     held, _ = np.histogram(values, edges)
     drawn, _ = np.histogram(values, edges, weights=portrait.probability)
-    ax.stairs(held / held.sum(), edges, label="of the examples held", **_HELD)
-    ax.stairs(drawn / (drawn.sum() or 1), edges, label="of the draws", **_DRAWN)
+    ax.stairs(held / held.sum(), edges, label="of the examples held", color="0.8", fill=True)
+    ax.stairs(drawn / (drawn.sum() or 1), edges, label="of the draws", color="C0", linewidth=2)
     ax.set_ylim(0, 1.3 * ax.get_ylim()[1])  # room for the legend
     ax.yaxis.set_major_formatter(lambda share, _: _percent(share) if share <= 1 else "")
     ax.legend(loc="upper center", ncols=2, frameon=False)
@@ -131,16 +130,16 @@ def _by_episode(ax: Axes, portrait: Portrait, values: np.ndarray, what: str, uni
     ax.set(title=title, xlabel=_age_label(portrait), ylabel=unit)
     if not finite.any():
         return _say(ax, "No whole episode is held." if not len(ages) else "")
-    dots = {"color": "0.5", "alpha": np.clip(300 / len(ages), 0.05, 0.8), "rasterized": True}
-    ax.plot(ages[finite], values[finite], ".", label="episodes", **dots)
+    alpha = float(np.clip(300 / len(ages), 0.05, 0.8))
+    ax.plot(ages[finite], values[finite], ".", color="0.5", alpha=alpha, rasterized=True)
     # Near the oldest row only short episodes can be whole, so a mean there would fake a trend.
     lengths = portrait.episodes.lengths
     fair = np.flatnonzero(finite & (ages <= (ages + lengths).max() - np.percentile(lengths, 95)))
     if groups := min(len(fair) // 8, 25):
         parts = np.array_split(fair[np.argsort(ages[fair], kind="stable")], groups)
         means = ([x[part].mean() for part in parts] for x in (ages, values))
-        ax.plot(*means, label="mean", **_DRAWN)
-        ax.legend(handles=ax.lines[1:], loc="upper left", frameon=False)
+        ax.plot(*means, label="mean", color="C0", linewidth=2)
+        ax.legend(loc="upper left", frameon=False)
     _newest_last(ax, _whole_edges(max(ages.max(), portrait.age.max(initial=0))))
 
 

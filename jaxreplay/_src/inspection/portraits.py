@@ -99,5 +99,5 @@ def _scores(scanner: Scanner) -> EpisodeScores:
         if span.has_start and span.has_end and (length := np.count_nonzero(is_step)):
             total = sum(x[is_step].astype(np.float64).sum() for x in span.leaves)
             scores.append((span.age, length, total))
-    ages, lengths, totals = np.reshape(scores, (-1, 3)).T
+    ages, lengths, totals = np.array(scores).reshape(-1, 3).T
     return EpisodeScores(ages, lengths, totals / agents if agents else None, agents)

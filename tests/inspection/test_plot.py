@@ -150,8 +150,9 @@ def test_the_mean_shows_a_real_trend_and_no_false_one():
     (axes,) = blocks(buffer.add(steps))
     ages, returns = axes["returns"].lines[1].get_data()
     np.testing.assert_allclose(returns, time - 1 - np.array(ages))
-    lengths = axes["lengths"].lines[1].get_ydata()
-    assert np.mean(lengths[-5:]) == pytest.approx(16, abs=4)
+    lengths, means = (line.get_ydata() for line in axes["lengths"].lines)
+    assert set(lengths) == {2, 30}  # An episode that has lost its start is left out.
+    assert np.mean(means[-5:]) == pytest.approx(16, abs=4)
 
 
 def test_an_empty_buffer_says_so_in_every_panel():

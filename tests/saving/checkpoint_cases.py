@@ -66,6 +66,7 @@ CASES = {
     "custom_blend": (Items(), SAMPLERS["custom_blend"], 2),
     "lowest": (Items(evict="lowest"), SAMPLERS["uniform"], 2),
     "priority_from": (Sequences(priority_from="last"), SAMPLERS["proportional"], 2),
+    "dummies": (Sequences(autoreset="next_step"), SAMPLERS["proportional"], 2),
 }
 
 

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tarfile
+from functools import partial
 from typing import NamedTuple
 
 import chex
@@ -22,6 +23,7 @@ from flax.serialization import from_bytes, from_state_dict, msgpack_restore, to_
 import jaxreplay as jr
 from jaxreplay._src import state
 from jaxreplay._src.storage import packing
+from jaxreplay._src.xla.arrays import key_bits
 from tests.saving import train_state_cases as cases
 from tests.saving.checkpoint_cases import FIXTURES, Exotic
 from tests.saving.test_checkpoint import WRAPPERS, bits
@@ -253,13 +255,22 @@ def test_shards_are_unpickled_onto_the_first_devices_and_copied_in_place():
 # Earlier releases
 
 
-@pytest.fixture(scope="module")
-def released(tmp_path_factory):
-    """The folder that `train_state_cases` wrote under 0.3.0."""
+def extracted(version, tmp_path_factory):
+    """The folder that `train_state_cases` wrote under that release."""
     folder = tmp_path_factory.mktemp("released")
-    with tarfile.open(FIXTURES / "train_state_0.3.0.tar.xz") as archive:
+    with tarfile.open(FIXTURES / f"train_state_{version}.tar.xz") as archive:
         archive.extractall(folder, filter="data")
     return folder
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return extracted("0.3.0", tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def frozen(tmp_path_factory):
+    return extracted("0.4.0", tmp_path_factory)
 
 
 def in_flax(released, name):
@@ -267,7 +278,7 @@ def in_flax(released, name):
 
 
 def assert_as_saved(restored, name, released):
-    """0.3.0 also wrote each buffer with `save`, by its own reading of its leaves."""
+    """The release also wrote each buffer with `save`, by its own reading of its leaves."""
     buffer = restored if isinstance(restored, jr.Buffer) else restored.buffer
     loaded = jr.load(released / "saved" / name, buffer)
     chex.assert_trees_all_equal_shapes_and_dtypes(buffer, loaded)
@@ -279,11 +290,66 @@ def assert_as_saved(restored, name, released):
 QUICK = "rank", "custom_blend"
 
 
+def test_the_leaves_have_the_paths_shapes_and_dtypes_of_0_4(frozen):
+    """This test, the next two and their files are a promise to users."""
+
+    def types(tree):
+        return jax.tree.map(lambda x: (x.shape, x.dtype), tree)
+
+    saved = msgpack_restore((frozen / "flax.msgpack").read_bytes())
+    for name in saved.keys() - {"params", "plain"}:
+        like = jax.eval_shape(lambda name=name: cases.empty(name))
+        assert types(to_state_dict(like)) == types(saved[name]), name
+
+
 @pytest.mark.parametrize(
     "name",
     [
         pytest.param(x, marks=pytest.mark.portable if x in QUICK else pytest.mark.slow)
         for x in cases.CASES | cases.BUNDLES
+    ],
+)
+def test_the_leaves_mean_what_they_did_in_0_4(name, frozen):
+    """A checkpoint's trees, queues and counts are rebuilt by today's code, and those leaves not."""
+    restored = from_state_dict(jax.eval_shape(lambda: cases.empty(name)), in_flax(frozen, name))
+    assert bits(pickle.loads((frozen / f"{name}.pickle").read_bytes())) == bits(restored)
+    assert_as_saved(restored, name, frozen)
+    if name in cases.BUNDLES:
+        return
+    kind, _, envs = cases.CASES[name]
+    steps = kind.inputs(np.random.default_rng(3), (2, envs))
+
+    def go_on(buffer):
+        index = buffer.epoch(KEY, 2)
+        now = buffer.get(index), buffer.priorities(index), buffer.sample(KEY, 16)
+        buffer = buffer.update_priorities(now[2].index, jnp.arange(16.0))
+        buffer = (buffer.add if name == "vmapped" else partial(kind.add, buffer))(steps)
+        return now, buffer.size, buffer.sample(KEY, 16)
+
+    go_on = jax.jit(jax.vmap(go_on) if name == "vmapped" else go_on)
+    loaded = jr.load(frozen / "saved" / name, restored)
+    both = (go_on(jax.device_put(x, state.Members.of(loaded).sharding)) for x in (restored, loaded))
+    assert_close(*jax.tree.map(key_bits, list(both)))
+
+
+@pytest.mark.slow
+def test_orbax_opens_the_train_state_of_0_4(frozen):
+    like = {x: cases.empty(x) for x in cases.IN_ORBAX}
+    like |= jax.device_put({"params": np.zeros(3, np.float32), "plain": cases.plain()})
+    with ocp.StandardCheckpointer() as checkpointer:
+        restored = checkpointer.restore(frozen / "orbax", like)
+    assert restored["params"].tolist() == [0, 1, 2]
+    chex.assert_trees_all_equal(restored["plain"], cases.plain())
+    for name in cases.IN_ORBAX:
+        assert_as_saved(restored[name], name, frozen)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(x, marks=pytest.mark.portable if x in QUICK else pytest.mark.slow)
+        for x in cases.CASES | cases.BUNDLES
+        if x != "dummies"
     ],
 )
 def test_flax_opens_the_train_states_of_0_3(name, released):
@@ -303,7 +369,7 @@ def test_a_train_state_of_0_3_goes_on_as_its_checkpoint_does(name, released):
 
 @pytest.mark.slow
 def test_orbaxs_train_state_of_0_3_opens_through_flax(released):
-    buffers = [x for x in cases.IN_ORBAX if x not in ("params", "plain")]
+    buffers = "custom_blend", "sharded", "queue"
     like = {x: cases.empty(x) for x in buffers} | {"params": np.zeros(3), "plain": cases.plain()}
     with ocp.StandardCheckpointer() as checkpointer:
         restored = from_state_dict(like, to_state_dict(checkpointer.restore(released / "orbax")))

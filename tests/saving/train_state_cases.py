@@ -1,10 +1,12 @@
 """A train state with a buffer of each kind, and a state of each flashbax bundle.
 
 With a release's `jaxreplay` first on the path, `python -m tests.saving.train_state_cases` writes
-that release's fixture: the train state by flax and by Orbax, and each buffer by `save`, to compare
-with. It needs `JAX_NUM_CPU_DEVICES=2`. A fixture stands for users' files, and is never rewritten.
+that release's fixture: the train state by flax, Orbax and pickle, and each buffer by `save`, to
+compare with. It needs `JAX_NUM_CPU_DEVICES=2`. A fixture stands for users' files, and is never
+rewritten. That of 0.3.0 has no pickles, fewer buffers in Orbax's file, and no "dummies".
 """
 
+import pickle
 import tarfile
 import tempfile
 from pathlib import Path
@@ -18,13 +20,16 @@ import jaxreplay as jr
 import jaxreplay.flashbax as fbx
 from tests.saving import checkpoint_cases
 from tests.saving.checkpoint_cases import FIXTURES
+from tests.saving.named_rule import NAMED
 from tests.support.kinds import SAMPLERS, Items, Sequences, Transitions, filled
 
 CASES = checkpoint_cases.CASES | {
     "rank": (Transitions(stack=None, n_step=1, padding="repeat"), SAMPLERS["rank"], 2),
     "within": (Sequences(within=True), SAMPLERS["recent"], 2),
-    "one_step": (Sequences(1, 1, episodes=False), SAMPLERS["custom"], 2),
-    "lowest_mass": (Items(evict="lowest_priority"), SAMPLERS["custom"], 2),
+    "one_step": (Sequences(1, 1, episodes=False), NAMED, 2),
+    "lowest_mass": (Items(evict="lowest_priority"), NAMED, 2),
+    "custom": (Transitions(), NAMED, 2),
+    "custom_blend": (Items(), jr.Blend([(3, NAMED), (1, jr.Recent(2))]), 2),
 }
 BUNDLES = {
     "item": (lambda: fbx.make_item_buffer(7, 1, 2, add_batches=True), (3,)),
@@ -35,7 +40,8 @@ BUNDLES = {
     ),
     "queue": (lambda: fbx.make_trajectory_queue(11, 2, 3, 2), (2, 3)),
 }
-IN_ORBAX = "params", "custom_blend", "sharded", "queue", "plain"  # Each leaf takes 300 bytes there.
+# Every storage and sampler, but not every case, since a leaf takes 300 bytes there
+IN_ORBAX = "transitions", "sequences", "mixture", "custom_blend", "sharded", "queue"
 STEP = {"id": np.int32(0), "x": np.zeros(2, np.float32)}
 
 
@@ -74,11 +80,14 @@ def plain():
 def write(folder):
     state = {name: with_history(name) for name in CASES | BUNDLES}
     for name, x in state.items():
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(x))
         jr.save(folder / "saved" / name, x.buffer if name in BUNDLES else x)
     state |= {"params": np.arange(3.0, dtype=np.float32), "plain": jax.device_put(plain())}
     (folder / "flax.msgpack").write_bytes(flax.serialization.to_bytes(state))
     with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder / "orbax", {name: state[name] for name in IN_ORBAX})
+        checkpointer.save(
+            folder / "orbax", {name: state[name] for name in (*IN_ORBAX, "params", "plain")}
+        )
     (folder / "orbax" / "commit_success.txt").write_text("")  # It names this machine's folder.
 
 

@@ -169,7 +169,7 @@ class Shards(Router):
                 change = change.replace(op=add_in_turn, axis=None)
         return super().apply(change, drawn)
 
-    def sample(self, key: Array, n: int, *options: Any) -> Batch:  # type: ignore[override]
+    def sample(self, key: Array, n: int, *options: Any) -> Batch:
         if n % self.shards:
             raise ValueError(
                 f"batch_size={n} must divide among {self.shards} shards, each of which draws an "

@@ -73,10 +73,13 @@ def transfer(
             else _stored(source, old, i, configs[to])
             for i, to in enumerate(pools)
         }
-        is_memory = isinstance(target, ReplayMemory)
-        sink: Any = MemorySink(target) if is_memory else BufferSink(jax.tree.map(jnp.copy, target))
+        sink: Any
+        if isinstance(target, ReplayMemory):
+            sink = MemorySink(target)
+        else:
+            sink = BufferSink(jax.tree.map(jnp.copy, target))
         move(sources, sink, "Transferring", keep_newest=keep_newest, may_shrink=True)
-        return target if is_memory else sink.buffer
+        return target if isinstance(target, ReplayMemory) else sink.buffer
 
 
 def real_buffer(buffer: Any, name: str, may_span_processes: bool = False) -> Buffer:

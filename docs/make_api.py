@@ -4,12 +4,15 @@ import dataclasses
 import inspect
 import re
 import textwrap
+import types
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import jaxreplay
 import jaxreplay.flashbax
 import jaxreplay.orbax
+from jaxreplay import Buffer, Mixture, ReplayMemory
 from jaxreplay._src.actors.worker import Actor
 
 SECTIONS = {
@@ -23,6 +26,19 @@ SECTIONS = {
 }
 # A class that users never call shows the example of the function that makes it.
 MAKERS = {"Mixture": jaxreplay.mixture, "FrameHistory": jaxreplay.frame_history}
+KINDS = "Items", "Transitions", "Sequences", "In a mixture", "Sharded"
+# The operations that some kind refuses. Any answer but "No" means that the kind is served.
+SERVED = {
+    ("peek", "pop"): ('With `evict="oldest"`', "No", "No", "No", "No"),
+    ("index_at",): ('With `evict="oldest"`', "Yes", "Yes", "Yes", "For steps"),
+    ("top",): ("Yes", "Yes", "Yes", "Yes", "No"),
+    ("contents",): ("Yes", "Yes", "Yes", "No", "Yes"),
+    ("around", "ahead", "steps_left"): ("No", "Yes", "No", "Yes", "Yes"),
+    ("gamma", "n_step", "keep_final_obs"): ("No", "Yes", "No", "Yes", "Yes"),
+    ("end_episodes",): ("No", "Yes", "With `episode_end`", "Yes", "Yes"),
+    ("shift",): ("No", "No", "Yes", "Yes", "Yes"),
+    ("episode_starts",): ("No", "No", "With `episode_end`", "Yes", "Yes"),
+}
 FLASHBAX = """## flashbax's interface
 
 `jaxreplay.flashbax` has [flashbax's names and arguments](switch_from_flashbax.md).
@@ -56,6 +72,39 @@ def markdown(docstring: str) -> str:
     return re.sub(r"(?m)^(\w+):\n((?:    .*\n?)+)", section, docstring).strip()
 
 
+def members(cls: type) -> list[str]:
+    """The public methods and properties that a class defines itself."""
+    kinds = types.FunctionType, property, classmethod
+    own = [name for name, value in vars(cls).items() if isinstance(value, kinds)]
+    return [name for name in own if name[0] != "_" and name != "replace"]
+
+
+def links(cls: type, names: Iterable[str]) -> str:
+    return ", ".join(f"[`{name}`](#{cls.__name__.lower()}{name})" for name in names)
+
+
+def kinds_served() -> str:
+    rows = [("Operation", *KINDS), ("---",) * (1 + len(KINDS))]
+    rows += [(links(Buffer, names), *answers) for names, answers in SERVED.items()]
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    others = [name for name in members(Buffer) if not any(name in names for names in SERVED)]
+    return (
+        f"Every kind of buffer has {links(Buffer, others)}.\n\n"
+        f"These serve only some kinds. The last two columns assume a kind that is served.\n\n"
+        f"{table}\n"
+    )
+
+
+def what_a_memory_has() -> str:
+    own = members(ReplayMemory)
+    others = {cls: [name for name in members(cls) if name not in own] for cls in (Buffer, Mixture)}
+    return (
+        f"A memory's own members are {links(ReplayMemory, own)}.\n\n"
+        f"As far as [its kind](#buffer) is served, it also has {links(Buffer, others[Buffer])}, "
+        f"and for a mixture {links(Mixture, others[Mixture])}.\n\n"
+    )
+
+
 def entry(name: str, thing: Any, level: int) -> str:
     call = signature(thing)
     shown = f"```text\n{name}{call}\n```\n\n" if call else ""
@@ -63,16 +112,18 @@ def entry(name: str, thing: Any, level: int) -> str:
     if name in MAKERS:
         docstring += "\n\nExample:" + inspect.getdoc(MAKERS[name]).partition("Example:")[2]
     text = f"{'#' * level} {name}\n\n{shown}{markdown(docstring)}\n\n"
-    for member, value in vars(thing).items() if inspect.isclass(thing) else ():
-        public = member[0] != "_" and member != "replace"
-        if public and (inspect.isfunction(value) or isinstance(value, property)):
-            text += entry(f"{name}.{member}", value, level + 1)
+    if overview := {"Buffer": kinds_served, "ReplayMemory": what_a_memory_has}.get(name):
+        text += overview()
+    for member in members(thing) if inspect.isclass(thing) else ():
+        text += entry(f"{name}.{member}", getattr(thing, member), level + 1)
     return text
 
 
 def build() -> str:
     text = "# API reference\n\n`make api` builds this page from the docstrings. "
-    text += "The examples import\n`jaxreplay`, `jax`, `jax.numpy as jnp` and `numpy as np`.\n\n"
+    text += "Its code imports\n`jaxreplay`, `jax`, `jax.numpy as jnp` and `numpy as np`. "
+    text += "An example is what you train on, while\nthe argument `example` is a template of one "
+    text += "item or step.\n\n"
     for title, names in SECTIONS.items():
         text += f"## {title}\n\n" + "".join(entry(n, getattr(jaxreplay, n), 3) for n in names)
         if title == "Python loops":

@@ -26,6 +26,10 @@ def record(
     environment returns the very stacks that the memory will. Inside `with env.paused():` nothing
     is stored, as for an evaluation. That truncates the running episodes, and needs a reset after.
 
+    A vector environment may use `reset_mask`, and needs `autoreset=` if it names no mode. Where a
+    same-step environment has no `info["final_obs"]`, or has overwritten it, a truncated step is
+    only bootstrapped from. That entry stays a single frame under `frame_stack`.
+
     Args:
         env: A single or a vector environment, with all its other wrappers on.
         capacity: For a new memory, the steps over all environments.

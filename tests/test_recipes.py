@@ -11,7 +11,7 @@ import pytest
 
 import jaxreplay as jr
 from tests.support.checks import assert_close, assert_frequencies
-from tests.support.draws import KEY, keys, many
+from tests.support.draws import KEY, keys, many, row
 from tests.support.pages import ROOT, python_blocks
 
 names = {}
@@ -82,6 +82,59 @@ def test_muzero():
     assert (
         now.extras["policy"] == jnp.where(np.isin(now.obs, [1, 2, 3, 6, 7]), -1, 1) * now.obs
     ).all()
+
+
+def test_retrace():
+    terminated = LAST & np.array([EPISODES[id // 100][1] for id in IDS])
+    chance = lambda id: 0.2 + id % 4 / 5  # noqa: E731
+    steps = jr.Step(
+        IDS, IDS % 2, np.float32(IDS), terminated, LAST, IDS + 1, {"chance": chance(IDS)}
+    )
+    options = {"num_envs": 1, "autoreset": "manual", "n_step": 4, "gamma": 0.5}
+    buffer = jr.transition_buffer(row(steps, 0), 32, **options).add(row(steps, np.s_[:, None]))
+
+    def q(obs):
+        return obs[..., None] * np.array([1.0, -0.5]) + 3
+
+    def policy(obs):
+        return (obs[..., None] % 3 + 1) * np.array([0.25, -0.25]) + np.array([0, 1])
+
+    def recursive(id, *later):
+        if not later and id in IDS[terminated]:
+            return id
+        after = np.array(id + 1)
+        value = policy(after) @ q(after)
+        if later:
+            ratio = 0.9 * min(1, policy(after)[after % 2] / chance(after))
+            value += ratio * (recursive(*later) - q(after)[after % 2])
+        return id + 0.5 * value
+
+    @jax.jit
+    def drawn(buffer):
+        batch = buffer.sample(KEY, 256)
+        return batch.data.obs, recipes.retrace_targets(buffer, batch.index, q, policy, 0.9)
+
+    ids, targets = jax.device_get(drawn(buffer))
+    assert set(ids) == set(IDS)
+    assert_close(targets, np.float32([recursive(*following(id, 4)) for id in ids]), rtol=1e-4)
+
+
+def test_alphazero():
+    # Who moves at each turn, and who wins. The fourth game is cut short, and the last is running.
+    games = [("abab", "b"), ("aab", "a"), ("ab", "draw"), ("ab", "cut"), ("aba", "running")]
+    turns, wanted = [], {}
+    for players, result in games:
+        for t, player in enumerate(players):
+            outcome = (result == player) - (result in "ab" and result != player)
+            last, sign = t == len(players) - 1, 1.0 if players[t + 1 : t + 2] == player else -1.0
+            ends = last and result in ("a", "b", "draw"), last and result == "cut"
+            if result != "running":
+                wanted[len(turns)] = outcome, result == "cut"
+            turns += [jr.Step(len(turns), 0, float(last * outcome), *ends, 0, discount=sign)]
+    buffer = recipes.game_buffer(turns[0], 32, 1, longest_game=4)
+    t = many(buffer.add(jax.tree.map(lambda *x: np.array(x)[:, None], *turns)), 256, 1).data
+    drawn = np.concatenate([t.obs, t.reward, t.discount != 0]).T.tolist()
+    assert {obs: (outcome, is_cut) for obs, outcome, is_cut in drawn} == wanted
 
 
 def test_td_mpc2():
@@ -217,6 +270,37 @@ def test_combined_experience_replay():
     drawn = np.sort(batches.data)
     assert (drawn[:, -1] == 5).all() and (batches.weight == 1).all()
     assert_frequencies(drawn[:, :-1], np.full(6, 1 / 6))
+
+
+@pytest.mark.parametrize("level", [-5000, 5000])
+def test_priorities_in_log_space(level):
+    mass, rescaled = np.array([1, 2, 0, 4, 8, 5]), jax.jit(recipes.rescaled)
+    logs = np.float32(level + np.log(mass + 1e-200))
+    buffer = rescaled(items(recipes.IN_LOG_SPACE, priority=logs))
+    assert_frequencies(many(buffer, 4, 2000).data[:, 0], mass / mass.sum())
+    buffer = rescaled(buffer.update_priorities(buffer.peek(6).index, logs[::-1] + 300))
+    assert_frequencies(many(buffer, 4, 2000).data[:, 0], mass[::-1] / mass.sum())
+
+
+def test_counting_replays():
+    steps = jr.Step(IDS, None, 0.0 * IDS, LAST, None, extras={"replays": 0 * IDS})
+    buffer = jr.transition_buffer(row(steps, 0), 32, num_envs=1, autoreset="same_step")
+    buffer, replays = buffer.add(row(steps, np.s_[:, None])), collections.Counter()
+    for key in keys(2):
+        batch = buffer.sample(key, 256)
+        assert batch.data.extras["replays"].tolist() == [
+            replays[x] for x in batch.data.obs.tolist()
+        ]
+        replays.update(batch.data.obs.tolist())
+        buffer = jax.jit(recipes.counted)(buffer, batch.index)
+
+
+def test_many_tasks():
+    buffers = recipes.task_buffers(lambda: jr.item_buffer(0, 8), 50)
+    buffers = jax.jit(jax.vmap(jr.add))(buffers, np.arange(200).reshape(50, 4))
+    drawn = np.array(jax.jit(recipes.from_every_task, static_argnums=2)(buffers, KEY, 64).data)
+    assert (drawn // 4 == np.arange(50)[:, None]).all() and len(np.unique(drawn % 4, axis=0)) == 50
+    assert_frequencies(drawn % 4, [0.25] * 4)
 
 
 @pytest.mark.parametrize("batch_size", [256, pytest.param(4, marks=pytest.mark.slow)])

@@ -30,5 +30,13 @@ report(experiment(LONGEST, SEEDS, ALPHA, bias=True), "linear", axes[1])
 plt.show()
 
 # %% [markdown]
-# The gain is smaller than in the paper. Read by eye, its linear uniform agent needs about 190,000
-# updates at this size, some four times as many as here. The manual's page of examples has more.
+# The gain is smaller than in the paper. Read by eye, its linear agent needs about 190,000 updates
+# at this size under uniform replay, 9,300 under proportional and 6,500 under rank-based.
+#
+# Most of the gap is in uniform replay, and our count is what this setup should give. The rewarded
+# transition is drawn once in 4,094 updates, and each draw closes a quarter of its error. So 40,000
+# updates are about 10 draws, which leave 6% of it. The paper's count would be 46 draws. We have not
+# found which of its details differs.
+#
+# The paper also has rank-based clearly ahead of proportional, and here they are close. Every
+# transition starts at the top priority, so both counts include about one pass over the buffer.

@@ -6,7 +6,7 @@
 #
 # ## Add, sample, update
 #
-# A buffer takes its structure, shapes and dtypes from one example.
+# A buffer takes its structure, shapes and dtypes from a template, which is one item.
 
 # %%
 import functools
@@ -21,8 +21,8 @@ import numpy as np
 import jaxreplay
 
 key = jax.random.key(0)
-example = {"obs": jnp.zeros(3), "reward": 0.0}
-buffer = jaxreplay.item_buffer(example, capacity=1000, sampler=jaxreplay.Proportional(alpha=0.6))
+template = {"obs": jnp.zeros(3), "reward": 0.0}
+buffer = jaxreplay.item_buffer(template, capacity=1000, sampler=jaxreplay.Proportional(alpha=0.6))
 buffer = buffer.add({"obs": jnp.ones((8, 3)), "reward": jnp.arange(8.0)})  # keep the result
 print(f"{buffer.size} of {buffer.capacity} items, on {jax.devices()[0]}")
 
@@ -108,9 +108,9 @@ envs = gym.make_vec("CartPole-v1", num_envs=1, vectorization_mode="sync", max_ep
 obs, _ = envs.reset(seed=1)
 envs.action_space.seed(1)
 
-example = jaxreplay.Step(obs[0], action=0, reward=0.0, terminated=False, truncated=False, extras=0)
+template = jaxreplay.Step(obs[0], action=0, reward=0.0, terminated=False, truncated=False, extras=0)
 replay = jaxreplay.transition_buffer(
-    example, 100, num_envs=1, autoreset=envs.metadata["autoreset_mode"], n_step=5, gamma=0.9
+    template, 100, num_envs=1, autoreset=envs.metadata["autoreset_mode"], n_step=5, gamma=0.9
 )
 ends = {}
 for t in range(75):

@@ -92,7 +92,12 @@ def transition_buffer(
 ) -> Buffer:
     """An empty buffer that takes `Step`s from parallel environments and yields `Transition`s.
 
-    Each observation is stored once. Returns and frame stacks stop at the ends of episodes.
+    Each observation is stored once. Returns and frame stacks stop at the ends of episodes. A step
+    that is both terminated and truncated counts as terminated.
+
+    A step is drawn once its `n_step` following steps have come, even if `sample` asks for fewer, or
+    once its episode has ended. It is no longer drawn when its earlier frames have been overwritten.
+    A final observation takes a row of the capacity. So `size` stays a little under that.
 
     Args:
         example: One `Step` of one environment, with the optional fields that you will pass.
@@ -153,7 +158,9 @@ def sequence_buffer(
 ) -> Buffer:
     """An empty buffer that takes steps from parallel environments and yields windows of them.
 
-    A window is `length` consecutive steps of one environment, and has one priority.
+    A window is `length` consecutive steps of one environment, and has one priority. Periods count
+    from the last `clear`. To hold a window at all times, each environment needs room for
+    `length + period - 1` steps.
 
     Args:
         example: One step of one environment: any pytree.
@@ -166,8 +173,9 @@ def sequence_buffer(
             `in_episode` mask.
         within_episode: Draw only the windows that lie inside one episode.
         align: `"episode"` counts periods from each episode's first step, and cuts windows at its
-            end. Their rest is zeros, where `in_episode` is false. Capacity is then rounded up to
-            a multiple of `num_envs` alone.
+            end. Their rest is zeros, where `in_episode` is false. Such a window is drawn once it
+            is whole or its episode has ended. Capacity is then rounded up to a multiple of
+            `num_envs` alone.
         priority_from: Which of its steps' priorities a window starts with: the `"max"` in
             magnitude, the `"first"` or the `"last"`. If that was not given, it gets the default.
         autoreset: As for `transition_buffer`. With `"next_step"`, which needs `episode_end`, the

@@ -44,7 +44,8 @@ def hindsight(
         batch: Drawn from it.
         key: A PRNG key.
         reward_fn: `(achieved, desired) -> reward` for one step of one example. It gets what was
-            achieved after that step, and single goals even where observations are stacked.
+            achieved after that step, and single goals even where observations are stacked. The new
+            goal is then stacked as the actor would have seen it.
         strategy: `"future"` takes the goal from any later step, and `"final"` from the last stored.
         probability: The share of rows to relabel.
         achieved: The path of what an observation has achieved, such as `"goals.achieved"`.

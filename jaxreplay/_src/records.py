@@ -128,8 +128,8 @@ class Transition(struct.PyTreeNode):
         action: The first step's action.
         reward: The discounted sum of m rewards, where m is `n_step` or what the episode had left.
         discount: `gamma ** m` times those steps' own discounts; 0 after termination.
-        next_obs: The observation m steps on. After termination, the last one acted on, unless the
-            buffer has `keep_final_obs`.
+        next_obs: The observation m steps on. After termination, the last one acted on, so that
+            values and action masks stay finite, unless the buffer has `keep_final_obs`.
         extras: The first step's extras.
 
     Example:
@@ -151,7 +151,9 @@ class Transition(struct.PyTreeNode):
     def target(self, next_value: PyTree) -> PyTree:
         """`reward + discount * next_value`, with both lined up with `next_value`'s leading axes.
 
-        Where the discount is 0, `next_value` does not count, even if it is NaN or infinite.
+        Where the discount is 0, `next_value` does not count, even if it is NaN or infinite, as
+        for a dead agent's observation. Pass it through `jax.lax.stop_gradient`, or your network's
+        gradient can still carry that NaN.
 
         Example:
             >>> t = jaxreplay.Transition(None, None, jnp.ones(2), jnp.array([0.5, 0]), None, None)

@@ -157,8 +157,9 @@ class Buffer:
         """Store items or steps. A full buffer evicts, by default its oldest.
 
         Args:
-            items: Shaped like the example, after the batch axes. Items have none, `[n]` or
-                `[time, env]`, and are read row by row. Steps have `[env]` or `[time, env]`.
+            items: Shaped like the constructor's `example`, after the batch axes. Items have none,
+                `[n]` or `[time, env]`, and are read row by row. Steps have `[env]` or
+                `[time, env]`.
             priority: A scalar or one for each row. Only `Custom` heeds the sign. Without it, or
                 where it is NaN or infinite, an example gets the sampler's default.
             mask: A scalar or one for each row. Where false, the item is not stored, or the
@@ -388,6 +389,8 @@ class Buffer:
 
         The axes are `[capacity]` for items, and `[time, env]` for steps. The mask is for `add`, so
         under `"next_step"` it includes dummy steps. To look at steps, use `jaxreplay.episodes`.
+        To fill another buffer, use `jaxreplay.transfer`, since an `add` of these would lose the
+        priorities, the ends that `end_episodes` made, and which steps lack their earlier frames.
 
         Example:
             >>> items, mask = jaxreplay.item_buffer(0, 3).add(jnp.array([7, 8])).contents()

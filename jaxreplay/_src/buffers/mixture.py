@@ -50,9 +50,9 @@ class Mixture(Buffer):
 
         Example:
             >>> pools = {"a": jaxreplay.item_buffer(0, 4).add(7), "b": jaxreplay.item_buffer(0, 4)}
-            >>> memory = jaxreplay.mixture(pools, {"a": 0.5, "b": 0.5})
-            >>> shorter, oldest = memory.pools["a"].pop(1)
-            >>> int(memory.with_pool("a", shorter).size)
+            >>> mixed = jaxreplay.mixture(pools, {"a": 0.5, "b": 0.5})
+            >>> shorter, oldest = mixed.pools["a"].pop(1)
+            >>> int(mixed.with_pool("a", shorter).size)
             0
         """
         cores, i, core = (
@@ -84,8 +84,10 @@ def _single(buffer: Any) -> Core | None:
 def mixture(pools: Mapping[str, Buffer], shares: Mapping[str, Any]) -> Mixture:
     """Sample several buffers as one, each filling a share of every batch.
 
-    What one pool cannot supply comes from the others. Weights correct for prioritization within
-    a pool, and never undo the shares.
+    A pool's count in a batch is exact if the shares divide the batch, and is otherwise rounded at
+    random without bias. What a pool cannot supply comes from the others, and last from those of
+    share 0. Weights correct for prioritization within a pool, never undo the shares, and are
+    normalized over the whole batch. A mixture cannot be sharded, nor can its pools.
 
     Args:
         pools: Buffers by name. They may differ in capacity, storage and sampler, but must yield
@@ -94,9 +96,9 @@ def mixture(pools: Mapping[str, Buffer], shares: Mapping[str, Any]) -> Mixture:
 
     Example:
         >>> pools = {"all": jaxreplay.item_buffer(0, 100), "elite": jaxreplay.item_buffer(0, 10)}
-        >>> memory = jaxreplay.mixture(pools, {"all": 0.6, "elite": 0.4})
-        >>> memory = memory.add(0, pool="all").add(1, pool="elite")
-        >>> int(memory.sample(jax.random.key(0), 10).data.sum())
+        >>> mixed = jaxreplay.mixture(pools, {"all": 0.6, "elite": 0.4})
+        >>> mixed = mixed.add(0, pool="all").add(1, pool="elite")
+        >>> int(mixed.sample(jax.random.key(0), 10).data.sum())
         4
     """
     if not isinstance(pools, Mapping) or not pools or not all(isinstance(n, str) for n in pools):

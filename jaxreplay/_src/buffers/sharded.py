@@ -293,7 +293,16 @@ def sharded(
     """An empty buffer spread over the devices along one axis of a mesh.
 
     Each shard is allocated on its own device, stores an equal part of the environments or items,
-    and fills its part of every batch. Weights correct for shards of unequal fill or mass.
+    and fills its part of every batch. Weights correct for shards of unequal fill or mass, and an
+    empty shard's part is invalid. The default priority and the normalization of weights are global.
+    Ranks, strata, evictions, a `Blend`'s shares and the ages of items are for each shard.
+
+    Added items stay on their devices if the last batch axis divides among the shards, and `mask` is
+    None or a scalar. Otherwise every shard sees the whole add, and they take the items in turn.
+    Under `Explicit` axes, what you read at an index is split as that index is. `epoch` takes room
+    on each device for an index of the whole buffer.
+
+    In a `ReplayMemory`, it needs `store="device"`, and room for a copy during `map_data`.
 
     Args:
         constructor: `item_buffer`, `transition_buffer` or `sequence_buffer`.

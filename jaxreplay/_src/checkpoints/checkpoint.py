@@ -52,13 +52,18 @@ def load(path: PathLike, like: Buffer | Callable[[], Buffer] | None = None) -> B
     Only the number of shards may differ, in `like` or under `jax.set_mesh`. The rows are then dealt
     out in chunks, as by `transfer`, and old indices are stale.
 
+    Without `like`, the buffer is rebuilt from the file. Containers other than dicts, lists and
+    tuples come back as dicts, as all do from format 1, and keys that are not numbers as strings.
+    Beside a transition buffer in a mixture, an item is a `Transition` again. 64-bit leaves need
+    `jax_enable_x64`. Shards go to the mesh of `jax.set_mesh`, or else to the first devices; if
+    those are too few, all lie on one.
+
     Args:
         path: As for `save`. It may be read-only.
         like: The function that makes the buffer, which is only traced and so takes no memory, or
             such a buffer, whose devices the result gets. Its settings and gamma must be the
             file's. Alpha, shares and a sampler's count and params come from the file.
-            Without `like`, the buffer is rebuilt from the file, with dicts for any containers but
-            dicts, lists and tuples. A `Custom` sampler needs it, since no code is saved.
+            A `Custom` sampler needs `like`, since no code is saved.
 
     Raises:
         FileNotFoundError: There is no checkpoint, or one of its files is missing.

@@ -41,21 +41,34 @@ def from_dataset(
 ) -> Any:
     """A `transition_buffer` that holds an offline data set, ready to mix with an online buffer.
 
-    It has one environment, `autoreset="manual"` and float32 rewards. An unfinished last episode is
-    truncated. Without next observations, a truncated episode's last step is only bootstrapped
-    from. Data that could be read in two ways is an error, which gives the call for each. Call it
-    outside `jit`.
+    It has one environment, `autoreset="manual"` and float32 rewards. Call it outside `jit`.
+
+    An unfinished last episode is truncated, and so is one whose next observation differs from the
+    next row's, as in the output of D4RL's `qlearning_dataset`. If most rows end so, `n_step` and
+    `frame_stack` are refused. Without next observations, a truncated episode's last step is only
+    bootstrapped from.
+
+    If an unused column could be one that is absent, the error gives the call for each reading.
+    That is a column with one flag a step, one number a step (for rewards), numbers from -1 to 1
+    whose largest is 1 or recurs (for discounts), or the observations a row later. Columns of zeros,
+    `infos` and a layout's own other columns are exempt.
 
     Args:
         data: A Minari data set; a table with a row for each step; or a group or any iterable of
             such tables, such as one for each episode. A table is a mapping of arrays, an HDF5 or
-            zarr group, a pandas or Arrow table, or a list of single steps. An iterator needs
-            `capacity` or `into`.
+            zarr group, a pandas or Arrow table, or a list of single steps. A column is an array, a
+            dict or tuple of arrays, a group, or keys such as `observations/pixels`. Flags may be of
+            any numeric type, and flags and rewards may be `[n, 1]`. Episodes in a mapping are
+            ordered by the numbers in their names, and past 128 MB are read twice. An iterator needs
+            `capacity` or `into`, and is checked and stored 128 MB at a time.
         layout: Whose names and meanings the columns have. docs/load_data.md lists them.
         columns: Maps the layout's names to the data's, as in `{"timeouts": "episode_terminals"}`.
             A pytree of names picks leaves. None ignores a column, or says that there is none.
-        extras: The names of further columns, or of Minari's infos, for the dict `extras`.
-        capacity: By default, enough for all of it.
+            Every layout also takes the names of `"d4rl"` and `"episodes"`, and `masks`, unless it
+            has a column of its own by that name.
+        extras: The names of further columns, or of Minari's infos, for the dict `extras`. For
+            Minari and under `"drq"`, a step gets the extras that it returned.
+        capacity: By default, it just holds the data. Pass a larger one to go on adding.
         into: A `ReplayMemory` to fill and return, as `transfer` would, in place of a new buffer.
             Extras that the data lacks are zeros there.
         pool: If that memory is a mixture, the pool to fill.

@@ -36,14 +36,34 @@ def transfer(
 ) -> T:
     """`target`, given what `source` holds, oldest first and with its priorities.
 
-    Capacity, sampler, eviction, `n_step`, stacks, window, `num_envs` and the number of shards may
-    differ. Leaves are matched by path, and pools by name. A smaller target evicts as it always
-    does. If `num_envs` differs, running episodes are ended, and whole episodes are dealt out.
+    With the same settings, the examples are the same, and running episodes go on. The default
+    priority and `added` carry over, while alpha, gamma and shares stay the target's. Leaves are
+    matched by path and cast as by `add`, pools are matched by name, and vmapped buffers by member.
+    A target that is not empty has its running episodes ended, and counts the new content as newer.
 
-    Call it outside `jit`. Both arguments stay usable. Indices of `source` mean nothing afterwards.
+    Settings may differ:
+
+    - A smaller target evicts as it always does. A reservoir stays a uniform sample unless the
+      target is larger, whose free slots then go to the next items.
+    - Under another sampler, priorities stay with their examples, and those from `Uniform` get the
+      default. `Custom` keeps states of the same structure, and otherwise calls `init`.
+    - Returns and stacks are made anew from the steps. It is an error if `keep_final_obs` needs
+      observations that the source did not keep.
+    - A new window gets the priority of the latest old one that held its first step.
+    - If `num_envs` differs, running episodes are ended, and whole episodes are dealt out, so
+      windows aligned by time may start elsewhere. Sequences without `episode_end` keep their
+      environments, so they cannot go to fewer, and new environments or shards start empty.
+    - Items are dealt to the shards in turn. Shards share no clock, so the items of different ones
+      are ordered only to within one `add`. Steps stay with their environment, but if that would
+      leave a shard empty, those of environments without a running episode are dealt out.
+
+    Call it outside `jit`. Both arguments stay usable, so a pure target needs room for a copy.
+    Indices of `source` mean nothing afterwards. If it fails halfway, a memory stays usable, and the
+    error says what it holds.
 
     Args:
         source: A buffer, a `ReplayMemory` under any store, or a checkpoint's path, which streams.
+            Several processes need a path.
         target: A buffer or a memory. A memory is changed and returned.
         pool: If the target is a mixture and the source is not, the pool that gets the rows.
         keep_newest: If the target's capacity is enough, but whole episodes do not fit its

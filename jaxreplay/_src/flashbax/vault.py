@@ -42,7 +42,7 @@ class Vault:
         vault_name: The name of a family of vaults.
         experience_structure: A state's `experience`. A new vault needs it. Without it, an existing
             one is read as nested dicts.
-        rel_dir: Where the families lie, from the working directory.
+        rel_dir: Where the families lie, from the working directory. `~` is the home folder.
         vault_uid: The name of this one. By default, the date and time, and a number if taken.
         compression: For a new vault, a zarr compressor. By default, gzip at level 5.
         metadata: For a new vault, more to keep in its `metadata.json`.
@@ -104,12 +104,17 @@ class Vault:
         """Store the steps that the state has gained since the last write, and return their number.
 
         A state continues the last one written, also by an earlier run, if it has taken no fewer
-        steps and agrees with it on those that both hold. Otherwise all its steps are new.
+        steps and agrees with it on those that both hold. Otherwise all its steps are new. Up to
+        2,048 steps are compared: the newest, and others spread to the oldest.
+
+        A state that has gained its whole length or more is written whole, with a warning of any
+        gap. A plain state has no count, so a turn that repeats the last bit for bit goes unnoticed.
 
         Args:
             fbx_state: A buffer's state, from this module or from flashbax.
             source_interval: Store these positions of the time axis instead. They may wrap around.
-            dest_start: Where in the vault to begin. By default, at its end.
+            dest_start: Where in the vault to begin. By default, at its end, and never past that.
+                Overwriting leaves `vault_index` as it is.
         """
         shapes = jax.eval_shape(lambda state: state.experience, fbx_state)
         self._checked(shapes, "the state's experience")

@@ -15,7 +15,7 @@ def pad(example: PyTree, items: PyTree, *, fill: Any = 0) -> tuple[PyTree, PyTre
     Args:
         example: As given to the buffer. Its shapes are the largest allowed.
         items: One item, whose leaves are arrays or nested lists, or a list of such items.
-        fill: The padding value.
+        fill: The padding value, which must fit every padded leaf. A bool leaf takes `bool(fill)`.
 
     Returns:
         The padded NumPy arrays, and their lengths in the same structure. A list of items gives

@@ -163,7 +163,8 @@ class ReplayMemory:
 
         Raises:
             ValueError: Under `autoreset="manual"`, an `obs` within an episode is not that
-                environment's last `final_obs`. Nothing is stored.
+                environment's last `final_obs`, bit for bit. Nothing is stored. The first step after
+                `load`, `transfer`, `clear` or `with_pool` is not checked.
             MemoryError: Under `store="compressed"`, the host is nearly full. Nothing is stored.
         """
         self._add(items, priority, mask, pool, envs, True)
@@ -326,14 +327,16 @@ class ReplayMemory:
         """Write an ordinary checkpoint, which `jaxreplay.load` and any `store` can open.
 
         It holds the memory as it was at this call, while adds, draws and training go on. A signal
-        handler may call it at any moment.
+        handler may call it at any moment. It copies the bookkeeping, and up to 1 GiB of rows that
+        are overwritten before it has read them. Beyond that, draws wait for it.
 
         Args:
             path: As for `jaxreplay.save`.
             wait: If False, it returns a `concurrent.futures.Future` at once. `update_data`,
                 `map_data`, `load`, `transfer`, `with_pool`, the next save and the interpreter's
                 exit wait for it. If it fails and nobody asks the future, the next save raises the
-                error: one that waits, after writing its own checkpoint.
+                error: one that waits, after writing its own checkpoint. If several processes share
+                the memory, it always waits.
         """
         wait = arguments.choice(wait, "wait", (True, False))
         return saves.save(self._owner, path, wait, lambda: {"keys_drawn": self._drawn})
@@ -342,7 +345,8 @@ class ReplayMemory:
         """Replace the contents by a checkpoint's. If that fails, they stay as they were.
 
         The checkpoint must have this memory's settings and gamma, but may have other shards. Under
-        the same `seed`, the draws go on with the keys that the saved memory would have used.
+        the same `seed`, the draws go on with the keys that the saved memory would have used. A
+        memory that is not empty needs room for both contents meanwhile.
 
         Args:
             path: As for `jaxreplay.load`.

@@ -32,7 +32,9 @@ class RankBased(Sampler):
     Attributes:
         alpha: 0 is uniform; larger values favour the first ranks more. May be traced.
         segments: If given, the paper's approximation: the ranks are cut into this many segments
-            of near-equal probability, and the examples of a segment share its probability evenly.
+            of near-equal probability, and the examples of a segment share its probability evenly. A
+            rank whose probability exceeds a segment's share forms one alone, and so does every rank
+            while there are no more examples than segments.
 
     Example:
         >>> buffer = jaxreplay.item_buffer(0, 8, sampler=jaxreplay.RankBased(alpha=1.0))

@@ -110,3 +110,21 @@ def test_map_data_sees_what_its_function_has_captured_by_now():
     buffer = jr.item_buffer(0, 9000).add(np.arange(8999)).map_data(scaled)  # in several chunks
     scale[0] = 3
     assert buffer.map_data(scaled).contents()[0].tolist() == [*range(0, 6 * 8999, 6), 0]
+
+
+def test_map_data_refuses_statistics_of_a_chunk():
+    buffer = jr.item_buffer(np.zeros(2, np.float32), 8).add(np.float32([[1, 2], [3, 4]]))
+    for fn in lambda x: (x - x.mean()) / x.std(), lambda x: x / jnp.abs(x).max(0):
+        with pytest.raises(ValueError, match="only a chunk"):
+            buffer.map_data(fn)
+    slope = jax.grad(lambda x: (x**2).sum())  # Its sum over the rows mixes none of them.
+    assert buffer.map_data(lambda x: slope(x) - x.mean(1, keepdims=True)).peek(1).data.tolist() == [
+        [0.5, 2.5]
+    ]
+
+
+def test_map_data_takes_the_steps_back_with_some_leaves_replaced():
+    step = jr.Step(0, 0, 0.0, False, False)
+    buffer = jr.transition_buffer(step, 8, num_envs=1, autoreset="same_step")
+    buffer = buffer.add(jr.Step([5], [0], [1.0], [True], [False]))
+    assert buffer.map_data(lambda x: x.replace(reward=x.reward + x.obs)).top(1).data.reward == 6

@@ -565,7 +565,8 @@ class Buffer:
         Args:
             fn: `(steps, *args) -> values`. It gets a chunk of items or steps along one leading
                 axis, in no order and padded with zeros; for transitions, `Step`s with stacked
-                observations. It returns some of their leaves, as `update_data` takes them.
+                observations. It returns some of their leaves, as `update_data` takes them. It must
+                treat each row alone, so a mean over the chunk is refused.
             *args: Pytrees of arrays, such as a network's parameters.
             pool: In a mixture, the pool. Without it, all pools.
 

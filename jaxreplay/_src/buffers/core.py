@@ -11,6 +11,8 @@ from jax import Array, lax
 
 from jaxreplay._src.buffers import checks
 from jaxreplay._src.config import Config
+from jaxreplay._src.inputs.row_functions import require_rowwise
+from jaxreplay._src.inputs.spec import named_leaves, path_name
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.sampling.base import Selector
 from jaxreplay._src.sampling.codes import Offered
@@ -149,7 +151,12 @@ class Core(struct.PyTreeNode):
     def mapped(self, rows: Array, args: tuple[Any, ...], fn: Any) -> tuple[dict[str, Array], Array]:
         """What `fn` makes of the items or steps in flat `rows`, as the arguments of `rewrite`."""
         steps, is_step = self.layout.steps(self.table, rows)
-        values = fn(steps, *args)
+        require_rowwise(fn, steps, args)
+        # As in `steps.replace(reward=...)`, the function may hand back leaves that it left alone.
+        same = dict(named_leaves(steps))
+        values = jax.tree.map_with_path(
+            lambda path, x: None if x is same.get(path_name(path)) else x, fn(steps, *args)
+        )
         name, axes = "what map_data's function returns", "those of the chunk that it was given"
         return checks.new_values(self.config, values, rows.shape, name, axes), only(is_step, rows)
 

@@ -39,9 +39,13 @@ class Leaf(NamedTuple):
         return path in ("", self.path) or self.path.startswith(f"{path}.")
 
 
+def path_name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
 def named_leaves(tree: PyTree, is_leaf: Any = None) -> list[tuple[str, Any]]:
     flat, _ = jax.tree.flatten_with_path(tree, is_leaf)
-    return [(jax.tree_util.keystr(path, simple=True, separator="."), x) for path, x in flat]
+    return [(path_name(path), x) for path, x in flat]
 
 
 def label(root: str, path: str) -> str:

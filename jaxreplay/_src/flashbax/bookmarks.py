@@ -27,7 +27,7 @@ class Bookmark(NamedTuple):
     checksums: list[str]
 
 
-class Writer:
+class VaultSource:
     """A state that is being written, whose experience has the abstract `shapes`."""
 
     def __init__(self, state: Any, shapes: PyTree) -> None:

@@ -22,7 +22,7 @@ import numpy as np
 import tensorstore as ts
 
 from jaxreplay._src import state as engine
-from jaxreplay._src.flashbax.bookmarks import Bookmark, Writer
+from jaxreplay._src.flashbax.bookmarks import Bookmark, VaultSource
 from jaxreplay._src.flashbax.rings import get_tree_shape_prefix
 from jaxreplay._src.flashbax.states import TrajectoryBufferState
 from jaxreplay._src.inputs import arguments
@@ -118,13 +118,13 @@ class Vault:
         """
         shapes = jax.eval_shape(lambda state: state.experience, fbx_state)
         self._checked(shapes, "the state's experience")
-        writer = Writer(fbx_state, shapes)
-        time = writer.time
+        source = VaultSource(fbx_state, shapes)
+        time = source.time
         with self._reading():  # Another Vault object may have written since.
             self.vault_index = int(self._index.read().result()[0])
         if tuple(source_interval) == (0, 0):
-            count = writer.count_new(self._bookmarks(writer))
-            first = writer.index - count
+            count = source.count_new(self._bookmarks(source))
+            first = source.index - count
         else:
             first, stop = (
                 arguments.integer(x, "source_interval", 0, time) for x in source_interval
@@ -134,14 +134,14 @@ class Vault:
         if dest_start is not None:
             start = arguments.integer(dest_start, "dest_start", 0, self.vault_index)
         if count:
-            chunks = engine.Chunks(count, writer.step_bytes, "Writing")
+            chunks = engine.Chunks(count, source.step_bytes, "Writing")
             for done in chunks:
                 nth = np.arange(done, min(done + chunks.size, count))
                 at = np.s_[:, start + done : start + done + len(nth)]
-                steps = _by_name(writer.read((first + nth) % time))
+                steps = _by_name(source.read((first + nth) % time))
                 for write in [self._arrays[name][at].write(x) for name, x in steps.items()]:
                     write.result()
-            self._commit(max(self.vault_index, start + count), writer.bookmark())
+            self._commit(max(self.vault_index, start + count), source.bookmark())
         return count
 
     def read(
@@ -171,8 +171,8 @@ class Vault:
             experience=experience, current_index=jnp.array(0, int), is_full=jnp.array(True)
         )
 
-    def _bookmarks(self, writer: Writer) -> Iterator[Bookmark]:
-        """The places from which `writer` might continue, the likelier first."""
+    def _bookmarks(self, source: VaultSource) -> Iterator[Bookmark]:
+        """The places from which `source` might continue, the likelier first."""
         with self._reading():
             text = self._files().read(_BOOKMARK).result().value
             stored = json.loads(text) if text else {}
@@ -187,10 +187,10 @@ class Vault:
             with self._reading():
                 return jax.tree.map_with_path(
                     lambda path, _: self._arrays[_name(path)][:, positions].read().result(),
-                    writer.shapes,
+                    source.shapes,
                 )
 
-        yield writer.bookmark_at_end(self.vault_index, read)
+        yield source.bookmark_at_end(self.vault_index, read)
 
     def _commit(self, total: int, bookmark: Bookmark) -> None:
         text = json.dumps({"vault_index": total, **bookmark._asdict()})

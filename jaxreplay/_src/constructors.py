@@ -52,7 +52,8 @@ def item_buffer(
         evict: Which item leaves a full buffer: the `"oldest"`; one at random, so that each item
             ever offered is equally likely to be held (`"reservoir"`); the one of
             `"lowest_priority"`; or the one that is `"lowest"` in the leaf `by`. Under the last two
-            that may be the new item, and among equals it is the oldest.
+            that may be the new item, and among equals it is the oldest. For uniform draws under
+            `"lowest_priority"`, use `Proportional(alpha=0)`.
         key: For `"reservoir"`, a PRNG key.
         by: For `"lowest"`, the path of a scalar leaf, such as `"return"`. Its sign counts, and NaN
             is the lowest of all.

@@ -51,7 +51,7 @@ class Index(struct.PyTreeNode):
 
 
 class Batch(struct.PyTreeNode):
-    """What every buffer returns.
+    """What every buffer returns. `batch.replace(data=...)` gives a changed copy.
 
     Attributes:
         data: The examples, with a leading batch axis. Zeros in an invalid row.
@@ -122,6 +122,8 @@ class Step(struct.PyTreeNode):
 
 class Transition(struct.PyTreeNode):
     """A training example, whose target is always `reward + discount * value(next_obs)`.
+
+    `transition.replace(reward=...)` gives a changed copy.
 
     Attributes:
         obs: The first step's observation.

@@ -391,6 +391,7 @@ class Buffer:
         under `"next_step"` it includes dummy steps. To look at steps, use `jaxreplay.episodes`.
         To fill another buffer, use `jaxreplay.transfer`, since an `add` of these would lose the
         priorities, the ends that `end_episodes` made, and which steps lack their earlier frames.
+        Sharded items come shard by shard.
 
         Example:
             >>> items, mask = jaxreplay.item_buffer(0, 3).add(jnp.array([7, 8])).contents()

@@ -38,7 +38,8 @@ def episodes(
         source: A buffer, a `ReplayMemory` under any store, or a checkpoint's path. A memory may
             take more steps meanwhile.
         pool: In a mixture, the pool to read.
-        whole_only: Skip the episodes that are running, or may have lost their start.
+        whole_only: Skip the episodes that are running, or may have lost their start. One that a
+            reset, a pause or `end_episodes` cut short counts as whole, and is truncated.
 
     Example:
         >>> example = jaxreplay.Step(obs=0, action=0, reward=0.0, terminated=False, truncated=None)

@@ -54,14 +54,20 @@ class ReplayMemory:
     thread's learner, compilation or save.
 
     Whatever a learner, a transform, an environment or a signal does, the memory keeps every add
-    that had returned, and can be sampled and saved.
+    that had returned, and can be sampled and saved. A signal waits for a compiled call of the
+    memory's, a `load` or a `map_data` that has begun.
+
+    Under any store, the results of `snapshot`, `pools` and `contents` must fit on the device, and
+    so must a buffer that is given already filled. `save`, `load`, `transfer` and
+    `from_dataset(into=)` stream.
 
     Args:
         make: A constructor, such as `transition_buffer`, or any function that returns a buffer.
         *args: For `make`.
         store: Where the leaves of 64 bytes or more lie: on the `"device"`, in the `"host"`'s
             memory, there but `"compressed"` without loss from 1 KB on, or in memory-mapped files
-            in the folder that a `pathlib.Path` names. The batches are the same.
+            in the folder that a `pathlib.Path` names. The batches are the same. A folder serves one
+            memory at a time, and on Linux its disk space is reserved at the start.
         seed: Of the keys.
         **kwargs: For `make`.
 
@@ -118,6 +124,7 @@ class ReplayMemory:
 
         As under `jaxreplay.load` without `like`, named tuples and dataclasses come back as dicts.
         No code is saved, so for a `Custom` sampler, make the memory yourself and call `load`.
+        The file has neither the `store` nor the `seed`, so pass those again.
 
         Example:
             >>> import tempfile
@@ -159,7 +166,9 @@ class ReplayMemory:
     ) -> None:
         """As `Buffer.add`. With one environment, a step may also come without that axis.
 
-        The input is checked and copied now, and goes to the device with a later call.
+        The input is checked and copied now, and goes to the device with a later call. It waits only
+        if 1 GiB is queued, or for another thread's `load`, `transfer` or `with_pool`. Adds are
+        padded to a few sizes, each of which compiles once, and up to 64 steps also into each draw.
 
         Raises:
             ValueError: Under `autoreset="manual"`, an `obs` within an episode is not that
@@ -202,6 +211,9 @@ class ReplayMemory:
         as `functools.partial(jaxreplay.hindsight, reward_fn=reached)`. Pass it what changes as a
         partial's JAX arrays or NumPy arrays of floats, whose new values compile nothing. If a value
         that it has captured changes, that is an error by the time that its calls have doubled.
+
+        A new batch size or function compiles again, and so does a new number or integer NumPy array
+        in a partial.
         """
         options, values = draws.request(
             self._longest_n_step, batch_size, beta, normalize, gamma, n_step
@@ -217,6 +229,7 @@ class ReplayMemory:
         """As `Buffer.update_priorities`. It does not wait for priorities that are on the device.
 
         If their computation fails, they are ignored, and the next call that reads raises its error.
+        The next draw waits until they have been computed.
         """
         with self._owner.turn():
             arrays = self._checked_update(index, priorities, mask)

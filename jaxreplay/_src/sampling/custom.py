@@ -39,7 +39,8 @@ class Custom(Sampler):
         update: `(state, priority, count) -> state`, once for each example that an
             `update_priorities` names. `count` is how many rows named it, and `priority` is the
             largest of theirs in magnitude, and the positive one in a tie.
-        mass: `(state, params) -> float`. It is what `priorities` and `top` go by.
+        mass: `(state, params) -> float`. It is what `priorities`, `top` and `"lowest_priority"` go
+            by, while `size` also counts the examples of mass 0.
         params: Any pytree of arrays, which may be traced. `with_sampler` changes it.
 
     Example:

@@ -25,15 +25,15 @@ MASS_FLOOR, MASS_CEILING = 1e-14, 1e14
 class Proportional(Sampler):
     """Draws example i with probability proportional to `(abs(priority_i) + epsilon) ** alpha`.
 
-    That mass is kept between 1e-14 and 1e14. From Schaul et al. 2016, "Prioritized Experience
-    Replay".
+    That mass is kept between 1e-14 and 1e14, so that totals and weights stay finite, and priorities
+    that are all 0 draw uniformly. From Schaul et al. 2016, "Prioritized Experience Replay".
 
     Attributes:
         alpha: 0 is uniform, 1 is fully proportional. May be traced.
         epsilon: Keeps an example with no error drawable.
         new_priority: What an example added without a priority gets: the largest `"seen"` since
             the last `clear`, starting from 1, or the largest now `"stored"`, which forgets a
-            spike once it is updated or evicted.
+            spike once it is updated or evicted. Those given in the same `add` count as seen.
 
     Example:
         >>> sampler = jaxreplay.Proportional(alpha=1.0, epsilon=0.0)

@@ -23,6 +23,8 @@ _checked = functools.partial(arguments.step_count, name="count", high=arguments.
 class Recent(Sampler):
     """Draws uniformly among the newest drawable examples. Priorities are accepted and ignored.
 
+    An item buffer needs `evict="oldest"` for it.
+
     Attributes:
         count: How many examples **of each environment** take part, or all that it has. Items count
             as one environment, or one for each shard. It may be traced, and `with_sampler`

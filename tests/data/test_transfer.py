@@ -313,6 +313,27 @@ def test_a_reservoir_goes_on_as_if_it_had_seen_everything():
     assert (items >= 60).mean() == pytest.approx(20 / 80, abs=0.04)
 
 
+def test_a_reservoir_that_has_let_items_go_cannot_grow():
+    small, large = (jr.item_buffer(0, n, evict="reservoir", key=KEY) for n in (4, 8))
+    full = small.add(np.arange(4))
+    assert held(jr.transfer(full, large)) == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match=r"no uniform sample.*at most 4.*contents"):
+        jr.transfer(source := full.add(np.arange(4, 8)), large)
+    items, mask = source.contents()
+    assert held(large.add(items, mask=mask)) == held(jr.transfer(source, small)) == held(source)
+
+
+@pytest.mark.parametrize("terminated", [(), (1,)])
+def test_a_checkpoints_episodes_end_in_a_memory(terminated, tmp_path):
+    """After a termination, the first new step must not be taken for a dummy either."""
+    saved = rollouts.holding(rollouts.steps([1, 2], terminated=terminated), 20, "next_step")
+    jr.save(tmp_path, saved)
+    memory = jr.transfer(tmp_path, jr.ReplayMemory(saved.clear().end_episodes))
+    memory.add(rollouts.steps([101, 102]))
+    pairs = sorted(pair[:2] for pair in rollouts.pairs(memory))
+    assert pairs == [(1, 2), *[(2, 2)] * len(terminated), (101, 102)]
+
+
 def test_leaves_are_matched_by_path_and_pools_by_name():
     class Item(NamedTuple):
         z: float

@@ -22,8 +22,8 @@ def check(target: Buffer, saved: Callable[[int], Any]) -> None:
             raise ValueError(
                 f"gamma{f' of pool {names[pool]!r}' if names else ''} is {old!s} in the "
                 f"checkpoint but {new!s} in the buffer that restores it. To go on as before, "
-                f"make that buffer with the saved gamma. To change gamma, restore with the saved "
-                f"one, and call jaxreplay.transfer(restored, new_buffer)."
+                f"make that buffer with the saved gamma. To change gamma, call jaxreplay.transfer("
+                f"path, new), or for a train state restore it so and call transfer(restored, new)."
             )
 
 

@@ -40,11 +40,12 @@ def transfer(
     priority and `added` carry over, while alpha, gamma and shares stay the target's. Leaves are
     matched by path and cast as by `add`, pools are matched by name, and vmapped buffers by member.
     A target that is not empty has its running episodes ended, and counts the new content as newer.
+    From a path into a memory, all running episodes are ended, as by the memory's `load`.
 
     Settings may differ:
 
-    - A smaller target evicts as it always does. A reservoir stays a uniform sample unless the
-      target is larger, whose free slots then go to the next items.
+    - A smaller target evicts as it always does. A reservoir stays a uniform sample, so one that
+      has let items go cannot move to a larger one.
     - Under another sampler, priorities stay with their examples, and those from `Uniform` get the
       default. `Custom` keeps states of the same structure, and otherwise calls `init`.
     - Returns and stacks are made anew from the steps. It is an error if `keep_final_obs` needs
@@ -93,13 +94,31 @@ def transfer(
             else _stored(source, old, i, configs[to])
             for i, to in enumerate(pools)
         }
-        sink: Any
-        if isinstance(target, ReplayMemory):
-            sink = MemorySink(target)
-        else:
+        for to, stored in sources.items():
+            _check_reservoir(stored, configs[to])
+        if not isinstance(target, ReplayMemory):
             sink = BufferSink(jax.tree.map(jnp.copy, target))
-        move(sources, sink, "Transferring", keep_newest=keep_newest, may_shrink=True)
-        return target if isinstance(target, ReplayMemory) else sink.buffer
+            move(sources, sink, "Transferring", keep_newest=keep_newest, may_shrink=True)
+            return sink.buffer  # type: ignore[return-value]
+        move(sources, MemorySink(target), "Transferring", keep_newest=keep_newest, may_shrink=True)
+        for to in pools:
+            if saved and configs[to].tracks_episodes:  # A resumed run's environments start afresh.
+                access.write(target, state.end_all_episodes(to, np.True_))
+        return target
+
+
+def _check_reservoir(source: Stored, new: Config) -> None:
+    """A larger reservoir would give its free slots to the next items, and so favour them."""
+    before, after = (x.capacity * x.shards for x in (source.config, new))
+    has_dropped = any(held.offers > len(held.kind) for held in source.held)
+    # Rounding up to whole shards is no growth.
+    if new.evict == "reservoir" and has_dropped and after - before >= new.shards:
+        raise ValueError(
+            f"the source is a reservoir that has let items go, so a larger one would be no uniform "
+            f"sample: the next items would get all its free slots. Give the target a capacity of "
+            f"at most {before}. Or start a new sample from these items, with "
+            f"`items, mask = source.contents()` and `target.add(items, mask=mask)`."
+        )
 
 
 def real_buffer(buffer: Any, name: str, may_span_processes: bool = False) -> Buffer:

@@ -308,9 +308,9 @@ import numpy as np, jaxreplay as jr
 items = {name: np.arange(1_700_000, dtype=np.float32).reshape(-1, 17) for name in "ab"}
 memory = jr.ReplayMemory(jr.item_buffer, {k: x[0] for k, x in items.items()}, 100_000, store="host")
 memory.add(items)
-for _ in range(3):
-    assert (memory.snapshot().peek(100_000).data["b"] == items["b"]).all()
-    assert (memory.contents()[0]["a"] == items["a"]).all()
+for _ in range(30):
+    snapshot = memory.snapshot()
+assert (snapshot.contents()[0]["b"] == items["b"]).all()
 """
 
 

@@ -65,7 +65,6 @@ class Compressed:
 
     The reference is the first row of its block, which in a ring is a recent frame of the same
     environment. A row keeps its reference alive, so overwriting one row never affects another.
-    All rows of a call go to Zstandard at once, since each call has to win the GIL back.
     """
 
     def __init__(self, rows: int, leaf: Leaf) -> None:
@@ -77,23 +76,23 @@ class Compressed:
 
     def read(self, rows: np.ndarray) -> np.ndarray:
         data = np.frombuffer(bytearray().join(self._references[rows].tolist()), np.uint8)
-        if len(rows):
+        if len(rows):  # in one call, since each has to win the GIL back from the actors
             compressed = self._differences[rows].tolist()
             parts = zstandard.ZstdDecompressor().multi_decompress_to_buffer(compressed)
             data += np.frombuffer(b"".join([parts[i] for i in range(len(rows))]), np.uint8)
         return data.view(self._leaf.dtype).reshape(len(rows), *self._leaf.shape)
 
     def write(self, rows: np.ndarray, data: np.ndarray) -> None:
-        data, references = np.ascontiguousarray(data).reshape(len(rows), -1).view(np.uint8), []
+        compressor = zstandard.ZstdCompressor(level=1)
+        data = np.ascontiguousarray(data).reshape(len(rows), -1).view(np.uint8)
         for row, own in zip(rows.tolist(), data, strict=True):
             block, place = divmod(row, _BLOCK)
             if place == 0 or block not in self._of_block:
                 self._of_block[block] = own.tobytes()
-            references.append(self._of_block[block])
-        differences = data - np.frombuffer(b"".join(references), np.uint8).reshape(data.shape)
-        parts = zstandard.ZstdCompressor(level=1).multi_compress_to_buffer(list(differences))
-        for i, row in enumerate(rows.tolist()):
-            self._differences[row], self._references[row] = parts[i].tobytes(), references[i]
+            reference = self._of_block[block]
+            compressed = compressor.compress(own - np.frombuffer(reference, np.uint8))
+            # That holds on to room for the worst case, and a copy does not.
+            self._differences[row], self._references[row] = bytes(memoryview(compressed)), reference
 
 
 def row_bytes(leaf: Leaf) -> int:

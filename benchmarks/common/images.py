@@ -34,11 +34,8 @@ def atari_buffer(capacity: int, num_envs: int = 1) -> jaxreplay.Buffer:
     )
 
 
-def full_cpprb_atari() -> tuple[Any, dict[str, np.ndarray]]:
-    """A buffer with frame compression, and steps to add to it.
-
-    It is spared the n-step returns and the actor's stacking.
-    """
+def full_cpprb_atari() -> Any:
+    """A buffer with frame compression, which is spared the n-step returns."""
     import cpprb
 
     fields = {
@@ -51,12 +48,8 @@ def full_cpprb_atari() -> tuple[Any, dict[str, np.ndarray]]:
         CAPACITY, fields, next_of="obs", stack_compress="obs", alpha=ALPHA
     )
 
-    def rollout(n: int) -> dict[str, np.ndarray]:
-        stacks = np.lib.stride_tricks.sliding_window_view(frames(n + STACK).obs, STACK, 0).copy()
-        scalars = dict.fromkeys(("act", "rew", "done"), np.zeros(n))
-        return {"obs": stacks[:-1], "next_obs": stacks[1:], **scalars}
-
-    chunk, new = rollout(1000), rollout(STEPS_ADDED)
+    stacks = np.lib.stride_tricks.sliding_window_view(frames(1000 + STACK).obs, STACK, 0).copy()
+    scalars = dict.fromkeys(("act", "rew", "done"), np.zeros(1000))
     for _ in range(CAPACITY // 1000):
-        buffer.add(**chunk)
-    return buffer, new
+        buffer.add(obs=stacks[:-1], next_obs=stacks[1:], **scalars)
+    return buffer

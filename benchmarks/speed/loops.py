@@ -1,12 +1,13 @@
-"""Whole Python loops: act, add one step, sample, call a small jitted learner, update priorities.
+"""Whole Python loops: act, step an environment, store, sample, learn, and update priorities.
 
-Every contender has the same actor and learner, and its buffer starts full.
+Ours store through `record`, and the peers by hand. Every contender has the same environment, actor
+and learner, and its buffer starts full.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,6 +25,36 @@ _SEEN[-1] = _SEEN[0]  # One episode goes round and round, so its steps leave no 
 _ROWS = list(_SEEN)
 
 Add = Callable[[np.ndarray, Any, float, np.ndarray], Any]  # (obs, action, reward, next_obs)
+
+
+class _Tape(gym.Env):
+    """Plays `observations` round and round, at almost no cost. Its episodes have `length` steps."""
+
+    def __init__(self, observations: np.ndarray, length: int) -> None:
+        self.observation_space = gym.spaces.Box(0, 255, observations.shape[1:], observations.dtype)
+        self.action_space = gym.spaces.Discrete(ACTIONS)
+        self._observations, self._length, self._t = list(observations), length, 0
+
+    def reset(self, **_: Any) -> tuple[np.ndarray, dict[str, Any]]:
+        return self._observations[self._t % len(self._observations)], {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
+        self._t += 1
+        return self.reset()[0], 1.0, self._t % self._length == 0, False, {}
+
+
+def _stepper(env: gym.Env, add: Add | None) -> Callable[[Callable[..., Any]], None]:
+    """A function that takes one step under a policy, and resets at an episode's end."""
+    obs, _ = env.reset()
+
+    def step(policy: Callable[..., Any]) -> None:
+        nonlocal obs
+        next_obs, reward, terminated, truncated, _ = env.step(action := policy(obs))
+        if add:
+            add(obs, action, reward, next_obs)
+        obs = env.reset()[0] if terminated or truncated else next_obs
+
+    return step
 
 
 def _values(params: list[Array], obs: Array) -> Array:
@@ -53,15 +84,18 @@ def _step(params: list[Array], batch: jaxreplay.Batch) -> tuple[list[Array], Arr
     return *_learn(params, t.obs, t.action, t.reward, t.discount, t.next_obs, batch.weight), None
 
 
-def _loop(add: Add, learn: Callable[[list[Array]], list[Array]]) -> Contender:
-    rng, rows = np.random.default_rng(0), itertools.cycle(range(_FILL))
+def _loop(into: Add | jaxreplay.ReplayMemory, learn: Callable[..., list[Array]]) -> Contender:
+    rng, env = np.random.default_rng(0), _Tape(_SEEN, 1000)
     shapes = (OBS, HIDDEN), (HIDDEN, ACTIONS)
     params = [jnp.asarray(rng.normal(0, 0.1, shape), jnp.float32) for shape in shapes]
+    if isinstance(into, jaxreplay.ReplayMemory):
+        step_env = _stepper(jaxreplay.gymnasium.record(env, memory=into)[0], None)
+    else:
+        step_env = _stepper(env, into)
 
     def step(_: int) -> Any:
         nonlocal params
-        i = next(rows)
-        add(_ROWS[i], int(_act(params, _ROWS[i])), 1.0, _ROWS[i + 1])
+        step_env(lambda obs: int(_act(params, obs)))
         params = learn(params)
         return params
 
@@ -146,7 +180,7 @@ def _numpy_ring() -> Contender:
 
 
 def _ours(sampler: jaxreplay.Sampler) -> dict[str, Contender]:
-    (memory, add), (trained, add_to_trained) = _memory(sampler), _memory(sampler)
+    (memory, _), (trained, _) = _memory(sampler), _memory(sampler)
 
     def by_hand(params: list[Array]) -> list[Array]:
         batch = memory.sample(BATCH, beta=BETA)
@@ -156,10 +190,8 @@ def _ours(sampler: jaxreplay.Sampler) -> dict[str, Contender]:
         return params
 
     return {
-        "train": _loop(
-            add_to_trained, lambda params: trained.train(_step, params, BATCH, beta=BETA)[0]
-        ),
-        "sample": _loop(add, by_hand),
+        "train": _loop(trained, lambda params: trained.train(_step, params, BATCH, beta=BETA)[0]),
+        "sample": _loop(memory, by_hand),
     }
 
 
@@ -187,34 +219,89 @@ def adds() -> dict[str, Contender]:
     return field
 
 
-def atari() -> dict[str, Contender]:
-    """Add four frames one by one, sample 32 stacks, learn and update, as DQN does."""
-    learn = jax.jit(lambda obs, next_obs, w: w * (next_obs / 255 - obs / 255)[:, 0, 0].sum(-1) ** 2)
-    memory = jaxreplay.ReplayMemory(images.atari_buffer, images.CAPACITY, store="host")
-    for _ in range(images.CAPACITY // 1000):
-        memory.add(images.frames(1000, 1))
-    new = images.frames(images.STEPS_ADDED)
-    steps = [jax.tree.map(lambda x, i=i: x[i], new) for i in range(images.STEPS_ADDED)]
+def cartpole() -> dict[str, Contender]:
+    """One CartPole in a vector environment, and a uniform batch of 128 at every tenth step."""
+    capacity, total = 10_000, jax.jit(lambda *columns: sum(x.sum() for x in columns))
+    actions = list(np.random.default_rng(0).integers(2, size=(1000, 1)))
 
-    def ours(_: int) -> Any:
-        for step in steps:
-            memory.add(step)
+    def contender(envs: Any, add: Any, sample: Callable[[], Any]) -> Contender:
+        obs, _ = envs.reset(seed=0)
+
+        def step(i: int) -> Any:
+            nonlocal obs
+            next_obs, reward, terminated, _, _ = envs.step(actions[i])
+            if add:
+                add(obs, actions[i], reward, terminated, next_obs)
+            obs = next_obs
+            return total(*sample()) if i % 10 == 9 else None
+
+        for _ in range(capacity // len(actions)):
+            (loop := looped(step, len(actions))).run()
+        return loop
+
+    def make() -> Any:
+        return gym.make_vec("CartPole-v1", 1, vectorization_mode="sync")
+
+    def ours() -> tuple[Array, ...]:
+        t = memory.sample(128).data
+        return t.obs, t.action, t.reward, t.discount, t.next_obs
+
+    def add(*values: np.ndarray) -> None:
+        nonlocal head
+        for column, value in zip(ring, values, strict=True):
+            column[head] = value[0]
+        head = (head + 1) % capacity
+
+    def theirs() -> list[np.ndarray]:
+        rows = rng.integers(capacity, size=128)
+        return [column[rows] for column in ring]
+
+    recorded, memory = jaxreplay.gymnasium.record(make(), capacity)
+    ring = [np.zeros((capacity, *shape), np.float32) for shape in ((4,), (), (), (), (4,))]
+    rng, head = np.random.default_rng(0), 0
+    return {"ours": contender(recorded, None, ours), "a NumPy ring": contender(make(), add, theirs)}
+
+
+def atari() -> dict[str, Contender]:
+    """Four steps, and then 32 stacks and their update, as in DQN. cpprb has one-step returns."""
+    learn = jax.jit(lambda obs, next_obs, w: w * (next_obs / 255 - obs / 255)[:, 0, 0].sum(-1) ** 2)
+    frames, options = images.frames(1000).obs, {"n_step": images.N_STEP, "store": "host"}
+    options |= {"frame_stack": images.STACK, "sampler": jaxreplay.Proportional(ALPHA)}
+    recorded, memory = jaxreplay.gymnasium.record(_Tape(frames, 1000), images.CAPACITY, **options)
+    no, later = np.zeros((1000, 1), bool), np.roll(frames, -1, 0)
+    for _ in range(images.CAPACITY // 1000):
+        memory.add(jaxreplay.Step(frames[:, None], no, no, no, no, later[:, None]))
+    memory.end_episodes()
+
+    def contender(env: gym.Env, add: Any, update: Callable[[], Any]) -> Contender:
+        step_env = _stepper(env, add)
+
+        def step(_: int) -> Any:
+            for _ in range(images.STEPS_ADDED):
+                step_env(lambda obs: 1)
+            return update()
+
+        return looped(step, 10)
+
+    def ours() -> Array:
         batch = memory.sample(images.BATCH, beta=BETA)
         errors = learn(batch.data.obs, batch.data.next_obs, batch.weight)
         memory.update_priorities(batch.index, errors)
         return errors
 
-    field = {"ours": looped(ours, 10)}
+    field = {"ours": contender(recorded, None, ours)}
     if HAS_CPPRB:
-        buffer, rollout = images.full_cpprb_atari()
-        stacks = [{k: x[i] for k, x in rollout.items()} for i in range(images.STEPS_ADDED)]
+        buffer = images.full_cpprb_atari()
 
-        def theirs(_: int) -> None:
-            for step in stacks:
-                buffer.add(**step)
+        def add(obs: np.ndarray, action: Any, reward: float, next_obs: np.ndarray) -> None:
+            obs, next_obs = (np.moveaxis(x, 0, -1) for x in (obs, next_obs))  # as it compresses
+            buffer.add(obs=obs, act=action, rew=reward, done=0, next_obs=next_obs)
+
+        def theirs() -> None:
             batch = buffer.sample(images.BATCH, beta=BETA)
             errors = learn(batch["obs"], batch["next_obs"], batch["weights"])
             buffer.update_priorities(batch["indexes"], np.array(errors))
 
-        field["cpprb"] = looped(theirs, 10)
+        stacked = gym.wrappers.FrameStackObservation(_Tape(frames, 1000), images.STACK)
+        field["cpprb"] = contender(stacked, add, theirs)
     return field

@@ -226,6 +226,9 @@ WORKLOADS = {
         loops.adds,
         [Target(f"ours {name}", f"cpprb {name}") for name in ("uniform", "prioritized")],
     ),
+    "loop_cartpole": Workload(
+        "ReplayMemory, CartPole", loops.cartpole, [Target("ours", "a NumPy ring", 0.8)]
+    ),
     "loop_atari": Workload(
         'ReplayMemory, Atari frames, store="host"', loops.atari, [Target("ours", "cpprb")]
     ),

@@ -57,6 +57,8 @@ def copied(space: Space, name: str, value: Any, envs: Shape) -> PyTree:
             raise ValueError(f"{name}: expected values of {space.dtype}, got {value}.")
         return whole
 
+    if type(value) is np.ndarray and value.dtype == space.dtype and isinstance(space, _ARRAYS):
+        return value.copy() if value.shape == envs + space.shape else leaf(space, name, value)
     return over(leaf, space, name, value)
 
 

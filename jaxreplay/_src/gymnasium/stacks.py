@@ -35,7 +35,7 @@ class Stacker:
         """
         if not any(self._counts):
             return obs
-        first = starts if starts.any() else None
+        first = starts if np.count_nonzero(starts) else None
         stacks: list[np.ndarray | None] = [None] * len(self._counts)
         for i, frame in enumerate(jax.tree.leaves(self._env.batched(copy))):
             if (count := self._counts[i]) is None:

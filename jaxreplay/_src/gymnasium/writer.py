@@ -57,7 +57,7 @@ class Writer:
         self._catch_up()
         # The memory recognizes a dummy step only if it has stored the end that came before it.
         wanted = np.where(move.is_dummy, self._episodes.running, wanted)
-        mask = None if wanted.all() else wanted
+        mask = None if np.count_nonzero(wanted) == len(wanted) else wanted
         if mask is not None:
             self.end(~wanted)
             if not wanted.any():

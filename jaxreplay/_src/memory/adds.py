@@ -105,8 +105,12 @@ class Form:
         try:
             values = self._example.structure.flatten_up_to(items)
             for x, (shape, dtype, in_words, packers) in zip(values, self._plan, strict=True):
-                if not axes and (pack := packers.get(type(x))):
+                if packers and not axes and (pack := packers.get(type(x))):
                     words.append(pack(x))
+                    continue
+                is_one = packers and type(x) is np.ndarray and x.shape == axes and x.size == 1
+                if is_one and (pack := packers.get(x.dtype.type)):
+                    words.append(pack(x.item()))
                     continue
                 if type(x) is not np.ndarray or x.dtype != dtype:
                     x = cast(fetched(x), dtype, "")

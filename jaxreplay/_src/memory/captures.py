@@ -17,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._src.state import placement
 from jaxreplay._src.xla.arrays import key_bits
 
 _MOST_FUNCTIONS = 64  # that a memory remembers
@@ -141,7 +140,7 @@ def _function_key(function: Any, arrays: list[Any]) -> Hashable:
             if _is_traced(x):
                 # JAX might read a NumPy array after the call has returned.
                 arrays.append(x if isinstance(x, Array) else np.array(x))
-                key.append((x.shape, x.dtype, getattr(x, "weak_type", False), placement(x)))
+                key.append((x.shape, x.dtype))
             else:
                 key.append(_function_key(x, arrays))
     return tuple(key)

@@ -117,7 +117,7 @@ def reading(
 ) -> Any:
     """`draw` as a function of a buffer's leaves, a header and the transform's arrays.
 
-    It donates nothing. It is compiled at once, so that a signal can interrupt a transform's trace.
+    It donates nothing. It is traced at once, so that a signal can interrupt the user's transform.
     """
     leaves, structure = jax.tree.flatten(like)
 
@@ -125,9 +125,10 @@ def reading(
         bound = transform and functools.partial(transform, arrays)
         return draw(structure.unflatten(leaves), header, bound)
 
+    jitted = jax.jit(read, compiler_options=one_thread_options() if is_small else None)
     with jax.disable_jit(False), jax.transfer_guard("allow"):
-        lowered = jax.jit(read).lower(leaves, np.zeros(draw.WORDS, np.uint32), arrays)
-    return lowered.compile(one_thread_options() if is_small else None)
+        jitted.trace(leaves, np.zeros(draw.WORDS, np.uint32), arrays)
+    return jitted
 
 
 def learning(step: Watched, in_scan: bool, is_small: bool) -> Callable[..., Any]:

@@ -58,7 +58,9 @@ def copied(space: Space, name: str, value: Any, envs: Shape) -> PyTree:
         return whole
 
     if type(value) is np.ndarray and value.dtype == space.dtype and isinstance(space, _ARRAYS):
-        return value.copy() if value.shape == envs + space.shape else leaf(space, name, value)
+        return (
+            value.copy() if value.shape == envs + (space.shape or ()) else leaf(space, name, value)
+        )
     return over(leaf, space, name, value)
 
 

@@ -31,13 +31,13 @@ _PADDING, _MASKED, _KEPT = 0, 1, 2  # the marks of the rows
 _WORD = np.dtype(np.uint32)
 # A compiled add of so many rows, or bytes, costs about as much as one of a single row.
 _USUAL_ROWS, _USUAL_BYTES = 16, 2**16
+_FLAGS = struct.pack("=I", False), struct.pack("=I", True)
 # By a leaf's dtype, for the usual scalars. Each raises if the value does not fit.
 _PACKERS: dict[np.dtype, dict[type, Callable[[Any], bytes]]] = {
     np.dtype(bool): dict.fromkeys((bool, np.bool_), lambda flag: _FLAGS[bool(flag)]),
     np.dtype(np.int32): dict.fromkeys((int, np.int64), struct.Struct("=i").pack),
     np.dtype(np.float32): dict.fromkeys((float, np.float64), struct.Struct("=f").pack),
 }
-_FLAGS = struct.pack("=I", False), struct.pack("=I", True)
 
 
 class Add(NamedTuple):

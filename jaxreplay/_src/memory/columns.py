@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import zstandard
@@ -78,7 +78,7 @@ class Compressed:
         data = np.frombuffer(bytearray().join(self._references[rows].tolist()), np.uint8)
         if len(rows):  # in one call, since each has to win the GIL back from the actors
             compressed = self._differences[rows].tolist()
-            parts = zstandard.ZstdDecompressor().multi_decompress_to_buffer(compressed)
+            parts: Any = zstandard.ZstdDecompressor().multi_decompress_to_buffer(compressed)
             data += np.frombuffer(b"".join([parts[i] for i in range(len(rows))]), np.uint8)
         return data.view(self._leaf.dtype).reshape(len(rows), *self._leaf.shape)
 

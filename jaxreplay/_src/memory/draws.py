@@ -122,8 +122,8 @@ def reading(
     leaves, structure = jax.tree.flatten(like)
 
     def read(leaves: list[Array], header: Array, arrays: list[Array]) -> Any:
-        bound = transform and functools.partial(transform, arrays)
-        return draw(structure.unflatten(leaves), header, bound)
+        bound = None if transform is None else functools.partial(transform, arrays)
+        return draw(jax.tree.unflatten(structure, leaves), header, bound)
 
     jitted = jax.jit(read, compiler_options=one_thread_options() if is_small else None)
     with jax.disable_jit(False), jax.transfer_guard("allow"):

@@ -113,7 +113,7 @@ class Gaps:
         return self._expected[leaf]
 
     def _ends(self, add: Add) -> np.ndarray:
-        return np.concatenate([add.form.leaf_bytes(add, i) for i in self._flags], -1).any(-1)
+        return np.concatenate([add.form.leaf_bytes(add, i) for i in self._flags], -1).max(-1) > 0
 
     def _envs(self, add: Add) -> np.ndarray:
         return np.frombuffer(add.envs, np.int32) if add.envs else np.arange(len(self._running))

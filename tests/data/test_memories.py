@@ -73,12 +73,12 @@ def test_a_failure_on_the_way_says_what_has_arrived_and_joins_nothing():
     memory = jr.ReplayMemory(online, num_envs=1, store="host")
     with pytest.raises(ValueError, match="fit int32") as error:
         jr.from_dataset(data, into=memory)
-    assert "usable. It has taken the first 12 rows" in error.value.__notes__[0]
-    assert memory.added == 12
+    assert "usable. It has taken the first 22 rows" in error.value.__notes__[0]
+    assert memory.added == 22  # two of three equal chunks
     for _ in range(4):
         memory.add(jr.Step(observed(9000), 9000, 0.0, False, False))
     t = everything(memory)
-    assert (t.obs[:, 0] // 100 == t.next_obs[:, 0] // 100).all() and len(memory) == 11
+    assert (t.obs[:, 0] // 100 == t.next_obs[:, 0] // 100).all() and len(memory) == 20
 
 
 @pytest.mark.parametrize(

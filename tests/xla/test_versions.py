@@ -29,7 +29,7 @@ def run_python(code, **environment):
 
 
 def test_the_package_has_a_version():
-    assert jr.__version__ == "0.3.0"
+    assert jr.__version__ == "0.4.0"
 
 
 def test_requirements_are_only_floors_and_chex_is_none_of_them():

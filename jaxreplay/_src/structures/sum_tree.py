@@ -200,7 +200,7 @@ class TreePair(struct.PyTreeNode):
         leaves = put(put(self.values.leaves, slots, 0), slots, values, lax.scatter_max)
         # Duplicates of a slot now all read the winning value, so any of their writes may win.
         slots, values = together(slots, take(leaves, slots))
-        masses = touch(self.masses, slots).set([(slots, mass_of(values))])
+        masses = touch(self.masses, (slots, self.masses._top)).set([(slots, mass_of(values))])
         return type(self)(self.values._with_leaves(leaves, slots), masses)
 
     def clear(self, where: Array) -> Self:

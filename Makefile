@@ -55,6 +55,9 @@ bench-memory: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.footprint.data
 	.venv-bench/bin/python -m benchmarks.footprint.mapped
 	.venv-bench/bin/python -m benchmarks.footprint.soak
+	.venv-bench/bin/python -m benchmarks.footprint.compressed breakout
+	.venv-bench/bin/python -m benchmarks.speed.stalls robot
+	.venv-bench/bin/python -m benchmarks.speed.stalls save
 
 # JAX names the build to install, such as JAX="jax[cuda13]" or JAX="jax[tpu]".
 accelerator: .venv-accelerator/ready

@@ -13,6 +13,7 @@ from jax.experimental import checkify
 import jaxreplay as jr
 from tests.memory.support import STORES, compilations
 from tests.memory.test_memory import filled, ids
+from tests.support.meshes import make_mesh
 
 
 @dataclasses.dataclass
@@ -180,3 +181,13 @@ def test_map_data_sees_what_its_function_has_captured_and_a_refusal_changes_noth
     with pytest.raises(ValueError, match="nope"):
         memory.map_data(lambda items: {"nope": items["id"]})
     assert memory.peek(3).data["id"].tolist() == [1110, 1111, 1112]
+
+
+@pytest.mark.slow
+def test_map_data_reaches_every_shard():
+    memory = jr.ReplayMemory(jr.sharded, jr.item_buffer, 0, 8, mesh=make_mesh((2,)))
+    memory.add(np.arange(5))
+    memory.map_data(lambda items, by: items + by, 10)
+    memory.add(5)
+    items, mask = jax.device_get(memory.contents())
+    assert sorted(items[mask]) == [5, 10, 11, 12, 13, 14]

@@ -414,7 +414,6 @@ def test_an_episode_that_changes_between_two_readings(monkeypatch):
 
 
 OFFSETS = formats.with_offsets(EPISODES)
-TABLE = pa.table({k: x.tolist() for k, x in FORMATS["lerobot"].write(EPISODES).items()})
 
 
 @pytest.mark.parametrize(
@@ -422,7 +421,6 @@ TABLE = pa.table({k: x.tolist() for k, x in FORMATS["lerobot"].write(EPISODES).i
     [
         (OFFSETS | {"episode_ends": OFFSETS["episode_ends"] - 1}, "demos", "add 1"),
         (formats.flat(formats.steps)(EPISODES), "demos", "where its episodes end.*episode_ids"),
-        (TABLE.to_batches(2), "lerobot", "goes on in the next table"),
         ([formats.flat(formats.rlds)(EPISODES)], "rlds", "several episodes, by its 'is_first'"),
         (formats.flat(formats.rlds)(EPISODES), "d4rl", "pass a list of their episodes"),
         (formats.drq(EPISODES[0]), "drq", r"such as \[data\]"),

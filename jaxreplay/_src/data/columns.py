@@ -145,7 +145,7 @@ class Columns:
         raise Unclear(f"has no {name!r} for extras={known}")
 
     def _numeric(self, paths: PyTree, role: str) -> PyTree:
-        found = self._found(paths, role)
+        found = jax.tree.map(_side_by_side, paths, self._found(paths, role), is_leaf=_is_names)
         try:
             return as_columns(found, role)
         except TypeError as error:
@@ -206,6 +206,24 @@ def numeric(x: Any) -> Any:
         return as_column(x, "")
     except (TypeError, ValueError):
         return None
+
+
+def _is_names(paths: PyTree) -> bool:
+    return isinstance(paths, list) and bool(paths) and all(isinstance(x, str) for x in paths)
+
+
+def _side_by_side(paths: str | list[str], found: Any) -> Any:
+    """The columns that a list names, as one vector in each row."""
+    if isinstance(paths, str):
+        return found
+    columns = [as_columns(x, path) for x, path in zip(found, paths, strict=True)]
+    if not all(len(getattr(x, "shape", ())) in (1, 2) for x in columns):
+        raise ValueError(
+            f"a list of names makes one vector, but not all of {paths} hold numbers or vectors. "
+            f"To keep them apart, pass a dict or a tuple of the names."
+        )
+    length(dict(zip(paths, columns, strict=True)), "columns")
+    return np.column_stack([read(x) for x in columns])
 
 
 def _parents(paths: PyTree) -> set[str]:

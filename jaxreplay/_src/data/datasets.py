@@ -46,7 +46,8 @@ def from_dataset(
     An unfinished last episode is truncated, and so is one whose next observation differs from the
     next row's, as in the output of D4RL's `qlearning_dataset`. If most rows end so, `n_step` and
     `frame_stack` are refused. Without next observations, a truncated episode's last step is only
-    bootstrapped from.
+    bootstrapped from. An episode goes on in the next table if its `episode_ids` does. A step with
+    a NaN action, or a reward that is not finite, is refused.
 
     If an unused column could be one that is absent, the error gives the call for each reading.
     That is a column with one flag a step, one number a step (for rewards), numbers from -1 to 1
@@ -63,7 +64,8 @@ def from_dataset(
             `capacity` or `into`, and is checked and stored 128 MB at a time.
         layout: Whose names and meanings the columns have. docs/load_data.md lists them.
         columns: Maps the layout's names to the data's, as in `{"timeouts": "episode_terminals"}`.
-            A pytree of names picks leaves. None ignores a column, or says that there is none.
+            A list of names gives one vector of those columns, and a dict or a tuple picks leaves.
+            None ignores a column, or says that there is none.
             Every layout also takes the names of `"d4rl"` and `"episodes"`, and `masks`, unless it
             has a column of its own by that name.
         extras: The names of further columns, or of Minari's infos, for the dict `extras`. For

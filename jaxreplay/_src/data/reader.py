@@ -24,7 +24,7 @@ _COMPARED_BYTES = 2**20  # at a time, to stay in the cache
 
 
 class TableSteps(NamedTuple):
-    """The steps of one table, which is one *part* of a data set. The last ends an episode.
+    """The steps of one table, which is one *part* of a data set. The last is flagged as an end.
 
     In `steps`, the flags, rewards and discounts are arrays with a row for each step. The other
     columns may lie in a file, and have a spare last row. `final_obs` holds each step's next
@@ -35,6 +35,7 @@ class TableSteps(NamedTuple):
     has_next_column: bool  # If not, `final_obs` is `obs` a row later.
     drops_reward: bool  # The last row is read as only an observation, yet it has a reward.
     ids: np.ndarray | None  # of its episodes
+    is_open: bool  # Only the end of the table ends its last episode, which may go on in the next.
 
 
 def read_part(data: Columns) -> TableSteps:
@@ -68,6 +69,8 @@ def read_part(data: Columns) -> TableSteps:
 
     ids = _episode_ids(data, rows)
     terminated, ends = _terminals(data, rows, n), _ends(data, ids, rows)[:n]
+    is_open = not (layout.is_episodic or ends[-1:].any() or terminated[-1:].any())
+    ends[-1:] = True
     reward, discount = numbers("rewards"), numbers("discounts")
     if layout.is_episodic:
         _require_one_episode(data, terminated, ends)
@@ -95,7 +98,8 @@ def read_part(data: Columns) -> TableSteps:
     drops_reward = (n < rows and "rewards" not in layout.arriving) and any(
         np.nan_to_num(read(x, slice(n, rows))).any() for x in jax.tree.leaves(data.get("rewards"))
     )
-    return TableSteps(steps, has_next_column, drops_reward, None if ids is None else ids[ends])
+    ids = None if ids is None else ids[:n][ends]
+    return TableSteps(steps, has_next_column, drops_reward, ids, is_open)
 
 
 def _require_roles(data: Columns) -> None:
@@ -165,7 +169,7 @@ def _episode_ids(data: Columns, rows: int) -> np.ndarray | None:
 
 
 def _ends(data: Columns, ids: np.ndarray | None, rows: int) -> np.ndarray:
-    """For each row, whether a column says that its episode ends there. The last step's does."""
+    """For each row, whether a column says that its episode ends there."""
     ends = np.zeros(rows, bool)
     # OGBench's compact form has 'valids', and sets 'terminals' in each trajectory's last two rows.
     if data.has("valids") and not data.has("next_observations"):
@@ -189,7 +193,6 @@ def _ends(data: Columns, ids: np.ndarray | None, rows: int) -> np.ndarray:
                 f"their cumulative sum; for the numbers of last rows, add 1."
             )
         ends[offsets[offsets > 0].astype(int) - 1] = True
-    ends[max(rows - 1 - (data.layout.last_row == "observation"), 0) :] = True
     return ends
 
 

@@ -10,16 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay._src.config import Config
+from jaxreplay._src.data import misreadings
 from jaxreplay._src.data.advice import Inspector, demonstrations, has_rewards
 from jaxreplay._src.data.columns import Columns
 from jaxreplay._src.data.containers import read
 from jaxreplay._src.data.reader import TableSteps, jumps, read_part, row_of
+from jaxreplay._src.data.seams import Seams
 from jaxreplay._src.data.tables import Tables
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.progress import progress
 from jaxreplay._src.records import PyTree, Step
 
 _KEPT_BYTES = 2**27  # of episodes. A data set that is larger is read twice, or in stretches.
+_Flags = list[tuple[np.ndarray, ...]]  # for each part: terminated, truncated and has_next
 
 
 class Stretch(NamedTuple):
@@ -53,7 +56,8 @@ class Survey:
         self.needs_discount = False  # Some discount makes a difference.
         self._steps = self._jumps = 0
         self._has_rewards, self._advice_for_last_rows = False, ("", "")
-        self._last_ids: np.ndarray | None = None
+        self._seams = Seams()
+        self._last_row_fault = ""  # the error, if the last part's last row turns out to be a step
 
     @property
     def example(self) -> Step:
@@ -65,18 +69,27 @@ class Survey:
 
     def stretches(self, cut: bool) -> Iterator[Stretch]:
         """With `cut`, each holds its parts. Otherwise there is one, which keeps all flags."""
-        flags: list[tuple[np.ndarray, ...]] = []
+        flags: _Flags = []
         places: list[int] = []  # of each part's table
         kept: dict[int, Step] = {}
         size, tables = 0, self._tables
         for place, data in enumerate(progress(tables, "Reading", 1, "episodes", tables.count)):
-            if data is None or not len((part := self._inspector.read(data)).steps.terminated):
+            if data is None:
                 continue
-            if size > _KEPT_BYTES:
-                if cut:
-                    yield self._stretch(flags, places, kept)
-                    flags, places, size = [], [], 0
+            misreadings.refuse_stacked_episodes(data, not data.is_member or tables.count == 1)
+            if not len((part := self._inspector.read(data)).steps.terminated):
+                continue
+            if (seam := self._seams.before(part, data)) != "end":
+                if self._last_row_fault:
+                    self._seams.settle()
+                    raise ValueError(self._last_row_fault)
+                terminated, truncated, _ = flags[-1]
+                terminated[-1], truncated[-1] = False, seam == "jump"
+            if size > _KEPT_BYTES and not cut:
                 kept = {}
+            elif size > _KEPT_BYTES and (rest := _split_off_unfinished(flags, kept)):
+                yield self._stretch(flags, places, kept)
+                (flags, kept), places, size = rest, [], 0
             steps = self._admit(part, data)
             if not tables.is_indexable:  # A generator may go on to close a file or reuse an array.
                 steps = jax.tree.map(lambda x: np.array(read(x)), steps)
@@ -106,9 +119,14 @@ class Survey:
         self._has_rewards = self._has_rewards or has_rewards(part)
         if part.drops_reward:
             self._advice_for_last_rows = demonstrations(data)
-        if data.layout.terminator == "every end":
-            self._require_whole_episodes(part.ids, data.title)
-        return steps.replace(truncated=steps.truncated | jumped)
+        steps = steps.replace(truncated=steps.truncated | jumped)
+        unusable = misreadings.unusable_rows(steps)
+        if (rows := np.flatnonzero(unusable & misreadings.real_steps(steps))).size:
+            repairs = misreadings.repairs_for_unusable(data, steps, rows)
+            raise ValueError(" ".join([misreadings.unusable_row(data, rows[0]), *repairs]))
+        last = len(unusable) - 1
+        self._last_row_fault = misreadings.unusable_row(data, last) if unusable[last] else ""
+        return steps
 
     def _widen(self, new: Spec, title: str) -> None:
         """Take in a part's dtypes: a first episode may happen to hold only whole numbers."""
@@ -125,19 +143,9 @@ class Survey:
             old = dataclasses.replace(old, leaves=tuple(leaves))
         self._stored = old
 
-    def _require_whole_episodes(self, ids: np.ndarray | None, title: str) -> None:
-        """An episode that spans two tables would terminate in its middle."""
-        last, self._last_ids = self._last_ids, ids
-        if ids is not None and last is not None and last[-1] == ids[0] and len({*last, *ids}) > 1:
-            raise ValueError(
-                f"the episode with the id {ids[0]} goes on in the next table, {title}. Concatenate "
-                f"the tables. If those are two episodes, give them different ids."
-            )
-
-    def _stretch(
-        self, flags: list[tuple[np.ndarray, ...]], places: list[int], kept: dict[int, Step]
-    ) -> Stretch:
+    def _stretch(self, flags: _Flags, places: list[int], kept: dict[int, Step]) -> Stretch:
         self._inspector.settle()
+        self._seams.settle()
         if self._advice_for_last_rows[0] and not self._has_rewards:
             when, how = self._advice_for_last_rows
             raise ValueError(
@@ -149,7 +157,7 @@ class Survey:
             if i in kept:
                 return kept.pop(i)
             steps = read_part(self._tables[places[i]]).steps
-            if not np.array_equal(steps.terminated, flags[i][0]):
+            if not np.array_equal(steps.terminated[:-1], flags[i][0][:-1]):
                 raise ValueError(
                     "an episode changed between two readings of data. To read it only once, pass "
                     "iter(data), with capacity= or into=."
@@ -172,6 +180,23 @@ class Survey:
                 f"shuffled, sort them by environment and time, or use n_step=1 and no frame_stack. "
                 f"If the next observations are only rounded, pass columns={columns}."
             )
+
+
+def _split_off_unfinished(
+    flags: _Flags, parts: dict[int, Step]
+) -> tuple[_Flags, dict[int, Step]] | None:
+    """Remove and return what follows the last end of an episode. None if no episode has ended."""
+    for i in reversed(range(len(flags))):
+        if (ends := np.flatnonzero(flags[i][0] | flags[i][1])).size:
+            break
+    else:
+        return None
+    rest = [(flags[j], parts.pop(j)) for j in range(i + 1, len(flags))]
+    del flags[i + 1 :]
+    if (stop := ends[-1] + 1) < len(flags[i][0]):
+        rest.insert(0, jax.tree.map(lambda x: x[stop:], (flags[i], parts[i])))
+        flags[i] = tuple(x[:stop] for x in flags[i])
+    return [own for own, _ in rest], {j: part for j, (_, part) in enumerate(rest)}
 
 
 def stored(steps: Step) -> Step:

@@ -191,3 +191,33 @@ def test_map_data_reaches_every_shard():
     memory.add(5)
     items, mask = jax.device_get(memory.contents())
     assert sorted(items[mask]) == [5, 10, 11, 12, 13, 14]
+
+
+@pytest.mark.portable
+@pytest.mark.parametrize("form", ["function", "partial", "method"])
+def test_a_change_is_seen_through_the_users_jit(form):
+    def learn(name, state, batch):
+        return state + targets[name], None, None
+
+    class Learner(str):
+        step = jax.jit(learn, static_argnums=0)
+
+    step = {
+        "function": jax.jit(functools.partial(learn, "a")),
+        "partial": functools.partial(jax.jit(learn, static_argnums=0), "a"),
+        "method": Learner("a").step,
+    }[form]
+    memory, targets = filled(), {"a": 1.0}
+    assert [memory.train(step, 0.0, 4)[0] for _ in range(3)] == [1, 1, 1]
+    targets["a"] = 2.0
+    with pytest.raises(ValueError, match="step has captured"):
+        memory.train(step, 0.0, 4)
+
+
+def test_map_data_refuses_a_jitted_function_whose_captured_value_has_changed():
+    memory, offset = filled(3), 10
+    relabel = jax.jit(lambda items: {"id": items["id"] + offset})
+    memory.map_data(relabel)
+    offset = 100
+    with pytest.raises(ValueError, match="fn has captured"):
+        memory.map_data(relabel)

@@ -21,6 +21,7 @@ from jaxreplay._src.xla.arrays import key_bits
 
 _MOST_FUNCTIONS = 64  # that a memory remembers
 _PARTIALS = functools.partial, jax.tree_util.Partial
+_JITTED = type(jax.jit(abs))
 
 
 class Watched:
@@ -50,7 +51,7 @@ class Watched:
         if self._inputs and not self._traces:
             try:
                 self._remember.trace()
-            except Exception:  # It allows only one trace, as under chex.assert_max_traces.
+            except Exception:  # It needs its jit, or allows one trace (chex.assert_max_traces).
                 self._inputs = ()
         if self._calls == 1:
             self._known[self._key] = self
@@ -93,9 +94,13 @@ class Watched:
 
     def _trace(self) -> list[str]:
         inputs, structure = self._inputs
+
+        def call(*leaves: Any) -> Any:  # JAX caches a trace by identity, so this must be new.
+            arrays, *args = structure.unflatten(leaves)
+            return _without_jit(_with_arrays(self.function, iter(arrays)))(*args)
+
         with jax.disable_jit(False), jax.transfer_guard("allow"):
-            # JAX caches a trace by the function's identity, so the lambda must be new.
-            traced = jax.make_jaxpr(lambda *leaves: self(*structure.unflatten(leaves)))(*inputs)
+            traced = jax.make_jaxpr(call)(*inputs)
             with jax.ensure_compile_time_eval():
                 return list(_described(traced))
 
@@ -112,6 +117,8 @@ def watch(known: dict[Hashable, Watched], function: Any, name: str, rare: bool =
     watched = known.get(key) or Watched(known, key, name)
     watched.function, watched.arrays = function, arrays
     if rare and watched.change():
+        if _without_jit(function) is not function:  # Its own jit would keep the old trace.
+            watched.check()
         del known[key]
         return watch(known, function, name)
     if not rare and watched.is_due:
@@ -188,6 +195,20 @@ def _types(value: Any) -> Any:
 
 
 # Comparing traces
+
+
+def _without_jit(function: Any) -> Any:
+    """`function` without an outermost `jax.jit`, whose cached trace would hide any change.
+
+    The result is only traced. What runs is the user's function, with its jit's options.
+    """
+    if isinstance(function, _JITTED):
+        return _without_jit(function.__wrapped__)  # type: ignore[attr-defined]
+    if isinstance(function, types.MethodType) and isinstance(function.__func__, _JITTED):
+        return types.MethodType(_without_jit(function.__func__), function.__self__)
+    if type(function) in _PARTIALS and (bare := _without_jit(function.func)) is not function.func:
+        return functools.partial(bare, *function.args, **function.keywords)
+    return function
 
 
 def _described(x: Any) -> Iterator[str]:

@@ -155,6 +155,14 @@ def test_the_mean_shows_a_real_trend_and_no_false_one():
     assert np.mean(means[-5:]) == pytest.approx(16, abs=4)
 
 
+def test_too_few_episodes_for_a_line_get_no_mean():
+    steps = {"done": np.ones((12, 1), bool), "reward": np.ones((12, 1), np.float32)}
+    example = jax.tree.map(lambda x: x[0, 0], steps)
+    buffer = jr.sequence_buffer(example, 16, num_envs=1, length=1, episode_end="done")
+    (axes,) = blocks(buffer.add(steps))
+    assert len(axes["returns"].lines) == 1 and axes["returns"].get_legend() is None
+
+
 def test_an_empty_buffer_says_so_in_every_panel():
     (axes,) = blocks(STORAGES["transitions"].make(SAMPLERS["proportional"]))
     assert axes.pop("fill").get_title().startswith("0 of 18 steps")

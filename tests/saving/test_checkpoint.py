@@ -275,6 +275,8 @@ def test_misuse(tmp_path):
         jax.jit(lambda b: jr.save(tmp_path, b))(buffer)
     with pytest.raises(TypeError, match="after the path, must be a buffer"):
         jr.save(buffer, tmp_path)
+    with pytest.raises(TypeError, match=r"call memory\.save\(path\)"):
+        jr.save(tmp_path, jr.ReplayMemory(lambda: buffer))
     with pytest.raises(TypeError, match="a buffer or a function that makes one, got int"):
         jr.load(tmp_path, lambda: 3)
     (tmp_path / "file").touch()

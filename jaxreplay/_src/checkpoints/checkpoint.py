@@ -36,6 +36,8 @@ def save(path: PathLike, buffer: Buffer) -> None:
         ...     int(jaxreplay.load(folder, like=buffer).size)
         1
     """
+    if not isinstance(buffer, Buffer) and hasattr(type(buffer), "snapshot"):
+        raise TypeError("save takes a pure buffer. For a ReplayMemory, call memory.save(path).")
     _check_buffer(buffer, "buffer, after the path, must be a buffer")
     if any(isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves(buffer)):
         raise TypeError("save needs a buffer with real contents. Call it outside jit and vmap.")

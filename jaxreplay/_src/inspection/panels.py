@@ -135,7 +135,7 @@ def _by_episode(ax: Axes, portrait: Portrait, values: np.ndarray, what: str, uni
     # Near the oldest row only short episodes can be whole, so a mean there would fake a trend.
     lengths = portrait.episodes.lengths
     fair = np.flatnonzero(finite & (ages <= (ages + lengths).max() - np.percentile(lengths, 95)))
-    if groups := min(len(fair) // 8, 25):
+    if (groups := min(len(fair) // 8, 25)) > 1:  # A line needs two points.
         parts = np.array_split(fair[np.argsort(ages[fair], kind="stable")], groups)
         means = ([x[part].mean() for part in parts] for x in (ages, values))
         ax.plot(*means, label="mean", color="C0", linewidth=2)

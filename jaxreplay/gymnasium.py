@@ -34,13 +34,14 @@ def record(
         env: A single or a vector environment, with all its other wrappers on.
         capacity: For a new memory, the steps over all environments.
         memory: In place of a capacity and options, a memory that fits the environment, full or
-            empty. Its running episodes are ended.
+            empty. Its running episodes are ended, as they are whenever another writer takes over.
+            If that happens in a recorded episode, the next step is refused until a reset.
         pool: If that memory is a mixture, the pool that gets the steps.
         action_key: Where a step's `info` has this key, its value is the action that was really
             executed, and is stored in place of the one that was passed.
         copy_to: Other pools of the mixture, each with a key of `info`. Steps that have that key,
-            unless its value is False, go to that pool too. Each unbroken run of them is an episode
-            there. It does not work with `frame_stack`.
+            unless its value is False or a 0 that cannot be an action, go to that pool too. Each
+            unbroken run of them is an episode there. It does not work with `frame_stack`.
         **options: For a new memory: `store`, `seed`, and the options of `make_buffer`.
 
     Returns:

@@ -128,3 +128,73 @@ def test_recording_goes_on_from_what_a_pool_holds_and_ends_its_episodes():
 def test_mistakes(code, message):
     with pytest.raises((TypeError, ValueError), match=message):
         eval(code, globals(), {"memory": jr.ReplayMemory(make_buffer, Walk(), 8)})
+
+
+def pairs(memory):
+    t = everything(memory)
+    return list(zip(t.obs.tolist(), t.next_obs.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_another_writer_joins_no_recorded_episode(by_hand):
+    env, memory = record(Walk(), 8)
+    other, _ = record(Walk(500), memory=memory)
+    other.reset()
+    play(env, 2)
+    memory.add(jr.Step(500, 0, 1.0, False, False, 501)) if by_hand else other.step(0)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r"vector environment.*its own pool"):
+            env.step(0)
+    assert env.unwrapped.t == 2
+    env.reset()  # It must not end the other's episode, at its own observation.
+    memory.add(jr.Step(501, 0, 1.0, False, False, 502)) if by_hand else other.step(0)
+    for _ in range(3):
+        env.step(0)
+    assert pairs(memory) == [(0, 1), (500, 501), (0, 1), (1, 2), (2, 2)]
+
+
+def test_a_data_set_may_arrive_in_a_recorded_episode():
+    env, memory = record(Walk(), 8)
+    play(env, 1)
+    data = {"observations": [7, 8], "actions": [0, 0], "rewards": [0, 0], "terminals": [0, 1]}
+    jr.from_dataset(data | {"timeouts": [0, 0]}, into=memory)
+    env.step(0), env.step(0)
+    assert pairs(memory) == [(7, 8), (8, 8), (1, 2), (2, 2)]
+
+
+class Informed(Walk):
+    def __init__(self, info, shape=()):
+        super().__init__()
+        self.info, self.action_space = info, gym.spaces.Box(-1, 1, shape)
+
+    def step(self, action):
+        return *super().step(action)[:4], self.info
+
+
+def copies(env, **options):
+    """How many of two steps go to the other pool."""
+    pools = {name: make_buffer(env, 16) for name in ("demos", "own")}
+    memory = jr.ReplayMemory(jr.mixture, pools, {"demos": 1, "own": 1})
+    play(record(env, memory=memory, pool="own", copy_to={"demos": "helped"}, **options)[0], 2)
+    return memory.added - 2
+
+
+def test_a_zero_is_copied_only_if_it_is_an_action():
+    for no in np.array([False]), [False], 0, np.zeros(1):
+        assert copies(Informed({"helped": no}, (2,))) == 0
+    for yes in np.array([True]), 1, np.zeros(2):
+        assert copies(Informed({"helped": yes}, (2,))) == 2
+    assert copies(Informed({"helped": np.zeros(1)}, (1,))) == 2
+    assert copies(Informed({"helped": 0.0}), action_key="helped") == 2
+    for unclear in 0, 0.0, np.zeros(1):
+        with pytest.raises(ValueError, match=r"make it a bool.*action_key='helped'"):
+            copies(Informed({"helped": unclear}))
+
+
+def test_a_misspelled_key_is_refused_and_an_absent_one_is_not():
+    with pytest.raises(ValueError, match=r"names 'helped'.*has 'Helped'"):
+        copies(Informed({"Helped": True}))
+    with pytest.raises(ValueError, match=r"names 'human_actions'.*has 'human_action'"):
+        copies(Informed({"human_action": 0.5}), action_key="human_actions")
+    assert copies(Informed({"Helped": True, "helped": None})) == 0
+    assert copies(Informed({"is_helped": 1, "human_action_2": 0}), action_key="human_action_1") == 0

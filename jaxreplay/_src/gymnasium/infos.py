@@ -1,6 +1,9 @@
 """Reads the `info` that a step returns, in the forms of single and vector environments."""
 
-from collections.abc import Mapping, Sequence
+import difflib
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +15,7 @@ from jaxreplay._src.inputs.spec import Shape
 from jaxreplay._src.records import PyTree
 
 _PATIENCE = 10_000  # A key counts as missing after the first episode, or after so many steps.
+_ALIKE = 0.9  # by difflib's ratio. 'intervention' and 'is_intervention' are less so.
 
 
 class Info(NamedTuple):
@@ -43,13 +47,72 @@ class Info(NamedTuple):
             values = [x.get(key) if isinstance(x, Mapping) else None for x in values]
         return {env: x for env, x in zip(envs, values, strict=True) if x is not None}
 
-    def flags(self, key: str) -> np.ndarray:
-        """bool[env]: who has the key, with any other value than the bool False."""
+    def flags(self, key: str, action: PyTree, is_action_key: bool) -> np.ndarray:
+        """bool[env]: who has the key, with a value that does not mean no."""
         flags = np.zeros_like(self.was_reset)
         for env, value in self.find(key).items():
-            is_bool = type(value) is bool or getattr(value, "dtype", None) == np.bool_
-            flags[env] = not (is_bool and np.ndim(value) == 0 and not value)
+            number, shape = _single(value)
+            if isinstance(number, bool):
+                flags[env] = number
+            elif number != 0 or is_action_key:
+                flags[env] = True
+            else:  # A zero is a flag that says no, unless it could be an action.
+                shapes = [np.shape(x)[len(self.envs) :] for x in jax.tree.leaves(action)]
+                flags[env] = bool(shape) and shapes == [shape]
+                if not flags[env] and sum(map(math.prod, shapes)) == 1:
+                    raise ValueError(
+                        f"copy_to names info[{key!r}], which is {value!r}. If that is a flag, make "
+                        f"it a bool. If it is the action that was executed, pass "
+                        f"action_key={key!r} too."
+                    )
         return flags
+
+    def names(self) -> set[Any]:
+        """The keys that any of the environments has, also in a `final_info`."""
+        dicts = self.content if isinstance(self.content, list) else [self.content]
+        finals = [x["final_info"] for x in dicts if isinstance(x.get("final_info"), Mapping)]
+        return set().union(*dicts, *finals)
+
+
+def _single(value: Any) -> tuple[Any, Shape]:
+    """The Python number that `value` consists of, or None, and the shape in which it came."""
+    if isinstance(value, list | tuple) and len(value) == 1:
+        number, shape = _single(value[0])
+        return number, (1, *shape)
+    shape = tuple(getattr(value, "shape", ()))
+    number = value.item() if hasattr(value, "item") and math.prod(shape) == 1 else value
+    return number if isinstance(number, int | float) else None, shape
+
+
+class Spelling:
+    """Refuses a key that `info` has never had, once it has one that is spelled nearly the same.
+
+    A key's absence alone proves nothing, since nobody may have intervened.
+    """
+
+    def __init__(self, keys: Iterable[str]) -> None:
+        self.unseen = set(keys)
+        self._harmless: set[Any] = set(self.unseen)
+
+    def check(self, info: Info) -> None:
+        names = info.names()
+        self.unseen -= names
+        for name in names - self._harmless:
+            for key in self.unseen:
+                if isinstance(name, str) and _are_alike(key, name):
+                    raise ValueError(
+                        f"action_key or copy_to names {key!r}, which no step's info has had, but "
+                        f"this one has {name!r}. Correct the spelling. If those are two keys, let "
+                        f"info[{key!r}] be None in the steps that lack it."
+                    )
+            self._harmless.add(name)
+
+
+def _are_alike(key: str, name: str) -> bool:
+    """Numbered keys differ on purpose, and a vector environment's masks begin with `_`."""
+    if name.startswith("_") or re.findall(r"\d+", key) != re.findall(r"\d+", name):
+        return False
+    return difflib.SequenceMatcher(None, key.lower(), name.lower()).ratio() >= _ALIKE
 
 
 def _unbatched(value: Any, envs: list[int]) -> list[Any]:

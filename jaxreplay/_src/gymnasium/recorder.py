@@ -18,7 +18,7 @@ from gymnasium.error import ResetNeeded
 from jaxreplay._src.gymnasium import spaces
 from jaxreplay._src.gymnasium.description import Description
 from jaxreplay._src.gymnasium.ends import AtariGames, FinalObservations
-from jaxreplay._src.gymnasium.infos import Extras, Info
+from jaxreplay._src.gymnasium.infos import Extras, Info, Spelling
 from jaxreplay._src.gymnasium.stacks import Stacker
 from jaxreplay._src.gymnasium.writer import Move, Writer
 from jaxreplay._src.inputs.spec import Spec
@@ -62,6 +62,7 @@ class Recorder:
         is_bare = isinstance(example.reward, jax.ShapeDtypeStruct)
         self._bare_reward_shape = env.envs + example.reward.shape if is_bare else None
         self._extras = example.extras and Extras(example.extras)
+        self._spelling = Spelling(x for x in (action_key, *copy_to.values()) if x is not None)
         self._finals = FinalObservations(env, any(x.config.keep_final_obs for x in self._writers))
         self._games = AtariGames() if env.is_atari else None
         self._at = _Position(None, self._none, self._none)
@@ -112,6 +113,9 @@ class Recorder:
             raise ResetNeeded(
                 "call env.reset after an episode has ended, before the next env.step."
             )
+        if not self._is_paused:
+            for writer in self._writers:
+                writer.require_own_episodes()
         action = spaces.copied(self._env.action_space, "action", action, self._env.envs)
         self._in_step = False
         return action
@@ -145,12 +149,18 @@ class Recorder:
                 final_obs, unknown = self._finals.of(info, old.obs, new, went_on)
                 unknown = unknown & np.logical_not(terminated)
                 lacks_final_obs = unknown if unknown.any() else None
+            if self._spelling.unseen:
+                self._spelling.check(info)
             action = self._executed(action, info, is_dummy)
             extras = self._extras and self._extras.of(info, done)
             fields = old.obs, action, reward, terminated, truncated, final_obs, extras
             move = Move(*fields, new, is_dummy, is_last, lacks_final_obs)
-            for writer, key in self._writers.items():
-                writer.add(move, key is None or info.flags(key))
+            wanted = {
+                writer: key is None or info.flags(key, action, key == self._action_key)
+                for writer, key in self._writers.items()
+            }
+            for writer, where in wanted.items():
+                writer.add(move, where)
         shown = self.stacker.push(obs, new, starts)
         self._in_step = True
         return shown

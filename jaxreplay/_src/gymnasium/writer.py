@@ -51,10 +51,26 @@ class Writer:
         # While a step is added: the pool's count of rows before it, and the episodes after it.
         self._adding: tuple[int, _Episodes] | None = None
         self._refills = access.refills(self._memory, self._position)
+        self._token = object()  # The memory keeps it, and so must not keep the writer alive.
+
+    def require_own_episodes(self) -> None:
+        """Refuse to go on with episodes that another writer's steps have ended."""
+        if self._added_last() or not self._episodes.running.any():
+            return
+        if self._refills == access.refills(self._memory, self._position):
+            pool = "the memory" if self._pool is None else f"the pool {self._pool!r}"
+            raise RuntimeError(
+                f"another recorder, or memory.add, has written to {pool} in the middle of this "
+                f"environment's episode, and so has ended it. To step several environments in "
+                f"turn, record one vector environment, such as gymnasium.vector.SyncVectorEnv, or "
+                f"give each writer its own pool of a jaxreplay.mixture. To go on, call env.reset."
+            )
 
     def add(self, move: Move, wanted: Any) -> None:
         """Store the step of the environments `wanted`, and truncate the others' episodes."""
         self._catch_up()
+        if not self._added_last():  # Another writer has ended any episodes of ours.
+            self.end(self._episodes.running)
         # The memory recognizes a dummy step only if it has stored the end that came before it.
         wanted = np.where(move.is_dummy, self._episodes.running, wanted)
         mask = None if np.count_nonzero(wanted) == len(wanted) else wanted
@@ -70,7 +86,7 @@ class Writer:
         step = Step(*move[:4], truncated, final_obs, move.extras, self._discount)
         after = _Episodes(wanted & ~move.is_last, move.next_obs, cut)
         self._adding = access.added(self._memory, self._position), after
-        access.add_unchecked(self._memory, step, mask=mask, pool=self._pool)
+        access.add_recorded(self._memory, step, mask=mask, pool=self._pool, recorder=self._token)
         self._episodes, self._adding = after, None
         if cut is not None:
             self._catch_up()
@@ -80,15 +96,18 @@ class Writer:
         self._catch_up()
         running, obs, _ = self._episodes
         if (where := where & running).any():
-            self._memory.end_episodes(
-                where=where, final_obs=self._env.batched(obs), pool=self._pool
-            )
+            if self._added_last():
+                final_obs = self._env.batched(obs)
+                self._memory.end_episodes(where=where, final_obs=final_obs, pool=self._pool)
             self._episodes = _Episodes(running & ~where, obs)
 
     def end_others(self) -> None:
         """End the episodes that an earlier run or a data set has left running."""
         self._memory.end_episodes(pool=self._pool)
         self._episodes = _Episodes(np.zeros_like(self._episodes.running))
+
+    def _added_last(self) -> bool:
+        return access.last_recorder(self._memory, self._position) is self._token
 
     def _catch_up(self) -> None:
         """Finish what an exception or a signal has interrupted, and notice a load or a transfer."""

@@ -69,6 +69,16 @@ def added(memory: ReplayMemory, pool: int) -> int:
     return memory._owner.added(pool)
 
 
-def add_unchecked(memory: ReplayMemory, steps: PyTree, *, mask: Any, pool: str | None) -> None:
-    """`memory.add`, for a caller that knows that its steps have no gaps. `pool` is a name."""
-    memory._add(steps, None, mask, pool, None, checks_gaps=False)
+def add_recorded(
+    memory: ReplayMemory, steps: PyTree, *, mask: Any, pool: str | None, recorder: object
+) -> None:
+    """`memory.add`, for steps that are known to have no gaps. `pool` is a name.
+
+    `recorder` is a token for the caller. The episodes that another writer left running are ended.
+    """
+    memory._add(steps, None, mask, pool, None, recorder)
+
+
+def last_recorder(memory: ReplayMemory, pool: int) -> object:
+    """The token that came with the pool's last add, or None."""
+    return memory._owner.recorders[pool]

@@ -176,7 +176,7 @@ class ReplayMemory:
                 `load`, `transfer`, `clear` or `with_pool` is not checked.
             MemoryError: Under `store="compressed"`, the host is nearly full. Nothing is stored.
         """
-        self._add(items, priority, mask, pool, envs, True)
+        self._add(items, priority, mask, pool, envs, None)
 
     def end_episodes(
         self, *, where: Any = True, final_obs: PyTree = None, pool: str | None = None
@@ -424,7 +424,7 @@ class ReplayMemory:
         mask: Any,
         pool: str | None,
         envs: Any,
-        checks_gaps: bool,
+        recorder: object,
     ) -> None:
         self._owner.refuse_misuse()
         numbers = b"" if envs is None else self._env_numbers(envs, pool)
@@ -438,7 +438,7 @@ class ReplayMemory:
             form = self._owner.programs.form(change.pool, priority is not None, width)
             if (add := form.add(change, axes)).time == 1 and priority is None:
                 self._known_steps[pool, len(numbers)] = form, form.axes_of(items)
-        self._owner.add(add, checks_gaps)
+        self._owner.add(add, recorder)
 
     def _load(self, path: PathLike, continue_episodes: bool, checks_gamma: bool) -> None:
         owner = self._owner
@@ -460,6 +460,7 @@ class ReplayMemory:
         """Note that a pool now holds another run's rows, which that run counted as `added`."""
         self._owner.added_elsewhere[pool] = added - self._owner.pending.applied[pool]
         self._owner.refills[pool] += 1
+        self._owner.recorders[pool] = None
 
     def _forward(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the buffer, and keep the new buffer if it gives one."""

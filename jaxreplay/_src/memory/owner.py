@@ -51,6 +51,8 @@ class Owner:
         self.pending, self._gaps = Pending(len(pools)), list(map(Gaps.of, pools))
         # For each pool, how often a load or a transfer has taken a recorder's episodes away.
         self.refills = [0] * len(pools)
+        # For each pool, the token of the recorder that added last. None stands for `memory.add`.
+        self.recorders: list[object] = [None] * len(pools)
         self.saves: list[Any] = []  # the `Moment`s that are being saved
         self.background_save: Any = None  # the last one
         # They are reentrant, since a signal handler may call in while its thread holds them.
@@ -139,19 +141,25 @@ class Owner:
 
     # Queueing
 
-    def add(self, add: Add, checks_gaps: bool) -> None:
-        gaps = self._gaps[add.form.pool]
+    def add(self, add: Add, recorder: object) -> None:
+        """A recorder's steps have no gaps, and share no episode with another writer's."""
+        pool = add.form.pool
+        gaps = self._gaps[pool]
         with self._adding:
             if self.host:
                 self.host.admit(add.time * add.form.step_bytes)
-            if gaps and checks_gaps:
+            if gaps and recorder is None:
                 gaps.check(add)
-                self.pending.append(add)
+            elif gaps:
+                gaps.forget()
+            if self.recorders[pool] is not recorder:
+                if self.added(pool):
+                    name = self.config.names[pool] if self.config.names else None
+                    self.pending.append(state.checker(self.like).end_episodes(pool=name))
+                self.recorders[pool] = recorder
+            self.pending.append(add)
+            if gaps and recorder is None:
                 gaps.follow(add)
-            else:
-                if gaps:
-                    gaps.forget()
-                self.pending.append(add)
         if self.pending.fullness >= 1:
             self._relieve()
 

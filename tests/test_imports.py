@@ -75,9 +75,9 @@ def test_the_layers_use_one_door_into_the_engine():
 
 
 def test_code_about_replay_does_not_steer_the_compiler():
-    """The table and its packing are about bytes. All else calls a structure."""
+    """The table, its packing and the cursors are about bytes. All else calls a structure."""
     for file in files_of(["sampling", "storage"]):
-        if file.stem not in ("table", "packing", "bits"):
+        if file.stem not in ("table", "packing", "bits", "cursors"):
             steering = [x for x in imports(file) if "xla.fusion" in x or "xla.ordering" in x]
             assert not steering, file
 

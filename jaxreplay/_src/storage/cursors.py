@@ -10,6 +10,7 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.xla.arrays import NOWHERE, iota, only, put, take
+from jaxreplay._src.xla.fusion import in_memory
 
 # The columns that are not int32 lie as such all the same.
 _DTYPES: dict[str, Any] = {"laps": jnp.uint32, "resetting": jnp.bool_}
@@ -50,6 +51,13 @@ class Cursors(struct.PyTreeNode):
             for name, old in zip(self.names, rows, strict=True)
         ]
         return self.replace(array=lax.concatenate(new, 0))
+
+    def settled(self) -> Self:
+        """The same cursors, in memory. A CPU would work them out again for each row of a draw.
+
+        Without this, a uniform step over windows takes 1.4 times as long.
+        """
+        return self.replace(array=in_memory(self.array))
 
     def _places(self, envs: Array) -> Array:
         starts = iota(len(self.names))[:, None] * self.array.shape[1]

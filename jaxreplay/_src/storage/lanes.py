@@ -311,7 +311,7 @@ class Lanes(Layout):
         disjoint = time + self.reach.past + self.reach.future < self.length
         lanes, changes = lanes._open(total + self._waiting(env), time, rows[:: new.each].ravel())
         changes = changes._replace(closed=self._slots(closes, oldest), disjoint=disjoint)
-        return Placement(lanes, changes, rows, new.data)
+        return Placement(lanes.replace(cursors=lanes.cursors.settled()), changes, rows, new.data)
 
     @property
     def _envs(self) -> Any:

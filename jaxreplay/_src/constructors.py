@@ -27,8 +27,8 @@ from jaxreplay._src.storage.sequences import Windows
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.storage.transitions import Transitions
 from jaxreplay._src.structures.ring import Ring
-from jaxreplay._src.xla.arrays import ceil_div
 from jaxreplay._src.xla.compat import as_carry
+from jaxreplay._src.xla.sums import ceil_div
 
 _UNIFORM = Uniform()
 

@@ -19,7 +19,7 @@ from jaxreplay._src.inputs.options import (
 )
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.xla.arrays import select
+from jaxreplay._src.xla.selects import select
 
 
 def next_frames(frames: list[Any], frame: Any, starts: Any, padding: Padding) -> list[Any]:

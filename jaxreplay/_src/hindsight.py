@@ -14,7 +14,8 @@ from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.buffers.mixture import Mixture
 from jaxreplay._src.inputs.spec import Spec, named_leaves
 from jaxreplay._src.records import Batch, PyTree
-from jaxreplay._src.xla.arrays import align, iota, select
+from jaxreplay._src.xla.indexing import iota
+from jaxreplay._src.xla.selects import align, select
 
 GoalFunction = Callable[..., Any]
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxreplay._src.xla.arrays import align, times_or_zero
 from jaxreplay._src.xla.compat import unsplit
+from jaxreplay._src.xla.selects import align
+from jaxreplay._src.xla.sums import times_or_zero
 
 PyTree = Any
 

@@ -39,7 +39,7 @@ from jaxreplay._src.storage.episodes import TERMINAL as TERMINAL
 from jaxreplay._src.storage.episodes import is_last as is_last
 from jaxreplay._src.storage.returns import returns as returns
 from jaxreplay._src.storage.table import Table as Table
-from jaxreplay._src.xla.arrays import ceil_div
+from jaxreplay._src.xla.sums import ceil_div
 
 B = TypeVar("B", bound=Buffer)
 Arrays = dict[str, Any]

@@ -319,6 +319,8 @@ def test_a_reservoir_that_has_let_items_go_cannot_grow():
     assert held(jr.transfer(full, large)) == [0, 1, 2, 3]
     with pytest.raises(ValueError, match=r"no uniform sample.*at most 4.*contents"):
         jr.transfer(source := full.add(np.arange(4, 8)), large)
+    with pytest.raises(ValueError, match=r"no uniform sample.*empty reservoir"):
+        jr.transfer(source, small.add(9))
     items, mask = source.contents()
     assert held(large.add(items, mask=mask)) == held(jr.transfer(source, small)) == held(source)
 

@@ -80,7 +80,15 @@ def main():
     assert value_at(at("replay")) == 3
     jr.save(at("replay"), full_of(5))
     assert len({key.partition("/")[0] for key in keys("replay/")}) == 2
-    server.stop()
+
+    # It goes away during a background save. The memory keeps its adds, and can be saved elsewhere.
+    folders.commit = stop_and_commit
+    future = memory.save(at("memory"), wait=False)
+    memory.add(np.ones(64))
+    assert isinstance(future.exception(), OSError)
+    with tempfile.TemporaryDirectory() as folder:
+        memory.save(folder)
+        assert jr.load(folder).peek(2).data[:, 2].tolist() == [2, 1]
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from flax.serialization import from_bytes, from_state_dict, msgpack_restore, to_
 import jaxreplay as jr
 from jaxreplay._src import state
 from jaxreplay._src.storage import packing
-from jaxreplay._src.xla.arrays import key_bits
+from jaxreplay._src.xla.dtypes import key_bits
 from tests.saving import train_state_cases as cases
 from tests.saving.checkpoint_cases import FIXTURES, Exotic
 from tests.saving.test_checkpoint import WRAPPERS, bits

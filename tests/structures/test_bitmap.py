@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxreplay._src.structures.bitmap import Bitmap
-from jaxreplay._src.xla.arrays import NOWHERE
+from jaxreplay._src.xla.indexing import NOWHERE
 
 
 @pytest.mark.parametrize("size", [96, 2**17])

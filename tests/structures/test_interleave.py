@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxreplay._src.structures.bitmap import interleave
-from jaxreplay._src.xla.arrays import NOWHERE
+from jaxreplay._src.xla.indexing import NOWHERE
 
 
 @pytest.mark.parametrize("size", [70, 1024], ids=["dense", "sparse"])

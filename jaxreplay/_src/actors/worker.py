@@ -15,7 +15,7 @@ from jaxreplay._src.inputs import arguments
 from jaxreplay._src.inputs.casts import as_array, cast, owned
 from jaxreplay._src.inputs.spec import Leaf, Shape, Spec, label
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.xla.arrays import is_key
+from jaxreplay._src.xla.dtypes import is_key
 
 CHUNK_SECONDS = 1.0  # A slow actor's chunk is sent at the first yield after so long.
 _SCALARS = frozenset({bool, int, float, np.bool_, np.int32, np.int64, np.float32, np.float64})

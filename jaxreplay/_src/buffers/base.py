@@ -25,8 +25,10 @@ from jaxreplay._src.inputs.casts import cast, owned
 from jaxreplay._src.inputs.spec import label
 from jaxreplay._src.records import Batch, Index, PyTree, no_attribute
 from jaxreplay._src.storage.layout import ReadOptions
-from jaxreplay._src.xla.arrays import is_key, saturating_sum, take
 from jaxreplay._src.xla.assertions import expect
+from jaxreplay._src.xla.dtypes import is_key
+from jaxreplay._src.xla.indexing import take
+from jaxreplay._src.xla.sums import saturating_sum
 
 _INT = np.dtype(np.int32)
 _OUR_NAMES = {

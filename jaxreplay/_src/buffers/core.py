@@ -20,18 +20,9 @@ from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.storage.layout import Placement, ReadOptions
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.noise import Noise
-from jaxreplay._src.xla.arrays import (
-    NOWHERE,
-    align,
-    ceil_div,
-    count,
-    iota,
-    last_of_each,
-    only,
-    saturating_add,
-    saturating_sum,
-    zero_unless,
-)
+from jaxreplay._src.xla.indexing import NOWHERE, iota, last_of_each, only
+from jaxreplay._src.xla.selects import align, zero_unless
+from jaxreplay._src.xla.sums import ceil_div, count, saturating_add, saturating_sum
 
 _MAPPED_BYTES, _MAPPED_ROWS = 2**24, 2**12  # the most in one chunk of `map_data`
 

@@ -11,7 +11,8 @@ from jax import Array, lax
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.structures.ring import Kept
-from jaxreplay._src.xla.arrays import ceil_div, iota, only, put, take
+from jaxreplay._src.xla.indexing import iota, only, put, take
+from jaxreplay._src.xla.sums import ceil_div
 
 
 def add_in_turn(

@@ -13,7 +13,9 @@ from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage.lanes import Lanes, NewRows
 from jaxreplay._src.structures.ring import Kept
-from jaxreplay._src.xla.arrays import iota, key_bits, only, saturating_add, take
+from jaxreplay._src.xla.dtypes import key_bits
+from jaxreplay._src.xla.indexing import iota, only, take
+from jaxreplay._src.xla.sums import saturating_add
 
 
 def read(core: Core, rows: Array) -> list[Array]:

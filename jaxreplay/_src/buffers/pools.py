@@ -15,7 +15,8 @@ from jaxreplay._src.buffers.weights import Normalize, reference_bias, weigh
 from jaxreplay._src.records import Batch, Index
 from jaxreplay._src.storage.layout import ReadOptions
 from jaxreplay._src.structures.shares import allot, expected_rows, interleaving
-from jaxreplay._src.xla.arrays import iota, select, take
+from jaxreplay._src.xla.indexing import iota, take
+from jaxreplay._src.xla.selects import select
 
 
 class Pools(Router):

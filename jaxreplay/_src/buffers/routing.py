@@ -19,8 +19,8 @@ from jaxreplay._src.buffers.weights import Normalize, reference_bias, weigh
 from jaxreplay._src.config import BufferConfig
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.storage.layout import ReadOptions
-from jaxreplay._src.xla.arrays import select
 from jaxreplay._src.xla.compat import trace_of, vary, varying_axes, without_explicit_axes
+from jaxreplay._src.xla.selects import select
 
 Op = Callable[..., Any]  # a hashable function of a core and pytrees of arrays
 

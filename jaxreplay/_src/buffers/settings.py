@@ -10,7 +10,7 @@ import numpy as np
 from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.routing import Router
 from jaxreplay._src.sampling.base import sampler_of
-from jaxreplay._src.xla.arrays import is_key
+from jaxreplay._src.xla.dtypes import is_key
 
 
 def settings_of(router: Router) -> Mapping[str, Any]:

@@ -24,7 +24,8 @@ from jaxreplay._src.inputs import arguments
 from jaxreplay._src.records import Batch, Index, PyTree
 from jaxreplay._src.storage.layout import ReadOptions
 from jaxreplay._src.xla import compat
-from jaxreplay._src.xla.arrays import ceil_div, iota, take
+from jaxreplay._src.xla.indexing import iota, take
+from jaxreplay._src.xla.sums import ceil_div
 
 AxisName = str | tuple[str, ...]
 

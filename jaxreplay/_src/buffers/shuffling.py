@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.records import Index
-from jaxreplay._src.xla.arrays import ceil_div, only, put, take
+from jaxreplay._src.xla.indexing import only, put, take
+from jaxreplay._src.xla.sums import ceil_div
 
 
 def shuffled(everything: Index, key: Array, batch_size: int) -> Index:

@@ -14,7 +14,7 @@ from jax.sharding import Sharding
 from jaxreplay._src.checkpoints.locations import Location, brief, failing
 from jaxreplay._src.inputs.casts import DType
 from jaxreplay._src.inputs.spec import Shape
-from jaxreplay._src.xla.arrays import ceil_div
+from jaxreplay._src.xla.sums import ceil_div
 
 _CODECS = [{"name": "bytes"}, {"name": "zstd", "configuration": {"level": 1}}, {"name": "crc32c"}]
 # A chunk of zeros is written too, so that reading a missing one can be an error.

@@ -24,7 +24,7 @@ def differences(saved: Settings, like: Buffer) -> dict[str, tuple[Any, Any]]:
     """
     own, config = dict(saved), state.config_of(like)
     axes = own.pop(VMAPPED), list(state.Members.of(like).vmapped_axes)
-    found = ({} if axes[0] == axes[1] else {VMAPPED: axes}) | config.differences(own)
+    found: dict[str, Any] = {VMAPPED: axes} | config.differences(own)
     if "shards" in found and "storage" not in found:
         old, new = (x or 1 for x in found.pop("shards"))
         if "capacity" in found and -new < found["capacity"][0] - found["capacity"][1] < old:

@@ -18,7 +18,7 @@ from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.checkpoints import reader
 from jaxreplay._src.config import BufferConfig, Config, SamplerConfig
 from jaxreplay._src.inputs.spec import label, named_leaves
-from jaxreplay._src.xla.arrays import key_bits
+from jaxreplay._src.xla.dtypes import key_bits
 
 Leaves = dict[str, Any]  # by dotted path
 

@@ -21,7 +21,7 @@ from jaxreplay._src.checkpoints.tables import TableFiles
 from jaxreplay._src.checkpoints.writer import Notes
 from jaxreplay._src.progress import progress
 from jaxreplay._src.state import Members
-from jaxreplay._src.xla.arrays import from_key_bits, key_bits
+from jaxreplay._src.xla.dtypes import from_key_bits, key_bits
 
 B = TypeVar("B", bound=Buffer)
 T = TypeVar("T")

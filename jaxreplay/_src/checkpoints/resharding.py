@@ -20,7 +20,7 @@ from jaxreplay._src.moving.moves import BufferSink, Sink, move
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.state import Members
 from jaxreplay._src.xla import compat
-from jaxreplay._src.xla.arrays import ceil_div
+from jaxreplay._src.xla.sums import ceil_div
 
 B = TypeVar("B", bound=Buffer)
 

@@ -22,7 +22,9 @@ from jaxreplay._src.config import Config
 from jaxreplay._src.inputs.spec import Leaf, Shape, Spec
 from jaxreplay._src.progress import progress
 from jaxreplay._src.state import Members, Table
-from jaxreplay._src.xla.arrays import ceil_div, from_key_bits, iota, key_bits, only
+from jaxreplay._src.xla.dtypes import from_key_bits, key_bits
+from jaxreplay._src.xla.indexing import iota, only
+from jaxreplay._src.xla.sums import ceil_div
 
 _SMALL_CHUNK_BYTES = 2**18
 

@@ -13,7 +13,7 @@ from jaxreplay._src.checkpoints.arrays import ArrayFile
 from jaxreplay._src.checkpoints.locations import Location, PathLike
 from jaxreplay._src.checkpoints.processes import Team
 from jaxreplay._src.checkpoints.tables import RowReader, TableFiles
-from jaxreplay._src.xla.arrays import key_bits
+from jaxreplay._src.xla.dtypes import key_bits
 
 Notes = dict[str, Any]  # JSON that is saved beside a buffer
 _LONGEST_CHUNK = 2**22  # along each axis of an array that holds no rows

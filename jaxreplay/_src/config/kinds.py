@@ -15,7 +15,7 @@ from jaxreplay._src.inputs.options import Align, Evict, Padding, Stacks, autores
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import Step
 from jaxreplay._src.slots import PriorityFrom
-from jaxreplay._src.xla.arrays import ceil_div
+from jaxreplay._src.xla.sums import ceil_div
 
 
 class Reach(NamedTuple):

@@ -14,7 +14,7 @@ from jaxreplay._src.memory.memory import ReplayMemory
 from jaxreplay._src.progress import progress
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.state import TERMINAL
-from jaxreplay._src.xla.arrays import from_key_bits
+from jaxreplay._src.xla.dtypes import from_key_bits
 
 
 def episodes(

@@ -16,7 +16,8 @@ from jaxreplay._src.flashbax.rings import cursors, get_tree_shape_prefix, step_o
 from jaxreplay._src.flashbax.states import TrajectoryBufferState, extent
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.xla.arrays import NOWHERE, zero_unless
+from jaxreplay._src.xla.indexing import NOWHERE
+from jaxreplay._src.xla.selects import zero_unless
 
 ArrayState = TrajectoryBufferState  # Pickles that 0.3.0 wrote name a plain state by this path.
 

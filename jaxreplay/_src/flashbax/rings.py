@@ -11,7 +11,7 @@ from jaxreplay._src import state as engine
 from jaxreplay._src.buffers.base import Buffer
 from jaxreplay._src.inputs.spec import Shape, label, named_leaves
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.xla.arrays import iota
+from jaxreplay._src.xla.indexing import iota
 
 
 def get_tree_shape_prefix(tree: PyTree, n_axes: int = 1) -> Shape:

@@ -17,8 +17,9 @@ import numpy as np
 from jax import Array
 
 from jaxreplay._src.inputs.casts import DType, as_array, cast, fetched, owned
-from jaxreplay._src.xla.arrays import is_key, last_of_each
 from jaxreplay._src.xla.assertions import expect
+from jaxreplay._src.xla.dtypes import is_key
+from jaxreplay._src.xla.indexing import last_of_each
 
 MAX_CAPACITY = 2**30  # leaves int32 room for a cursor plus a write, and for NOWHERE
 MAX_BATCH_SIZE = 2**20  # the edges of strata are float32

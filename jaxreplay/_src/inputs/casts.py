@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._src.xla.arrays import is_key
 from jaxreplay._src.xla.assertions import expect
+from jaxreplay._src.xla.dtypes import is_key
 
 DType = Any
 _KINDS = ("bool", "integral", "real floating", "complex floating")

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxreplay._src.inputs.options import Autoreset
 from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree, Step
-from jaxreplay._src.xla.arrays import is_key
+from jaxreplay._src.xla.dtypes import is_key
 
 
 def step_spec(example: Any) -> Spec:

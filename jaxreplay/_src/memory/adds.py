@@ -25,7 +25,7 @@ from jaxreplay._src.inputs.spec import Leaf, Shape
 from jaxreplay._src.memory.host_table import is_large
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.state import Change, from_plain, plain
-from jaxreplay._src.xla.arrays import is_key, key_bits
+from jaxreplay._src.xla.dtypes import is_key, key_bits
 
 _PADDING, _MASKED, _KEPT = 0, 1, 2  # the marks of the rows
 _WORD = np.dtype(np.uint32)

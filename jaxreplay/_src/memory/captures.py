@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxreplay._src.xla.arrays import key_bits
+from jaxreplay._src.xla.dtypes import key_bits
 
 _MOST_FUNCTIONS = 64  # that a memory remembers
 _PARTIALS = functools.partial, jax.tree_util.Partial

@@ -25,8 +25,9 @@ from jaxreplay._src.memory import room
 from jaxreplay._src.memory.columns import Column, Compressed
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.state import Change, Table
-from jaxreplay._src.xla.arrays import NOWHERE, is_key
 from jaxreplay._src.xla.callbacks import call_host
+from jaxreplay._src.xla.dtypes import is_key
+from jaxreplay._src.xla.indexing import NOWHERE
 
 LARGE = 64  # bytes in a row; a smaller leaf takes little more room than the row's bookkeeping
 _ALLOWANCE = 2**25  # bytes that may be added before the system is asked again how much is free

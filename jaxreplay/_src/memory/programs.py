@@ -14,8 +14,8 @@ from jaxreplay._src.memory.adds import Form
 from jaxreplay._src.memory.draws import Draw
 from jaxreplay._src.memory.host_table import Write, take_writes
 from jaxreplay._src.records import Index, PyTree
-from jaxreplay._src.xla.arrays import key_bits
 from jaxreplay._src.xla.compat import one_thread_options
+from jaxreplay._src.xla.dtypes import key_bits
 
 Leaves = list[Array]
 # For each pool and each write: its flat rows, and the table's leaves there, with keys as bits.

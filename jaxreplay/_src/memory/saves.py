@@ -23,7 +23,7 @@ from jaxreplay._src.memory.host_table import HostTable
 from jaxreplay._src.memory.owner import Owner
 from jaxreplay._src.memory.programs import OldRows
 from jaxreplay._src.memory.shield import uninterrupted
-from jaxreplay._src.xla.arrays import NOWHERE
+from jaxreplay._src.xla.indexing import NOWHERE
 
 _MOST_KEPT = 2**30  # bytes of old rows, beyond which overwriting more waits for the save
 _BYTES_OF_AN_ENTRY = 300

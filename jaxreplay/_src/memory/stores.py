@@ -30,7 +30,8 @@ from jaxreplay._src.memory.host_table import HostLeaves, HostTable, Name, take_w
 from jaxreplay._src.memory.owner import Owner
 from jaxreplay._src.moving.moves import BufferSink
 from jaxreplay._src.state import Change, Table, placement
-from jaxreplay._src.xla.arrays import NOWHERE, from_key_bits
+from jaxreplay._src.xla.dtypes import from_key_bits
+from jaxreplay._src.xla.indexing import NOWHERE
 
 StoreName = Literal["device", "host", "compressed"]
 Store = StoreName | Folder

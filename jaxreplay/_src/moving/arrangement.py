@@ -14,7 +14,7 @@ import numpy as np
 from jaxreplay._src.config import Config
 from jaxreplay._src.moving.held import Extents, Held
 from jaxreplay._src.state import OBS_ONLY, TERMINAL, is_last
-from jaxreplay._src.xla.arrays import ceil_div
+from jaxreplay._src.xla.sums import ceil_div
 
 
 class Runs(NamedTuple):

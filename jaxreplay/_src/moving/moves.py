@@ -22,7 +22,9 @@ from jaxreplay._src.moving.held import Arrays, Extents, Held, from_words, to_wor
 from jaxreplay._src.progress import progress
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.state import Change, Members
-from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, key_bits
+from jaxreplay._src.xla.dtypes import key_bits
+from jaxreplay._src.xla.indexing import NOWHERE
+from jaxreplay._src.xla.sums import ceil_div
 
 CHUNK_BYTES = 2**22
 CHUNK_ROWS = 2**15  # Beyond it, small rows gain no speed, and their bookkeeping takes memory.
@@ -185,6 +187,13 @@ class _Move:
         self.source, self.sink, self.pool, self.new = source, sink, pool, sink.pools[pool]
         counts = self._counts()
         used = counts["storage-held"].reshape(len(source.held), -1)
+        has_dropped = any(held.offers > len(held.kind) for held in source.held)
+        if self.new.evict == "reservoir" and has_dropped and used.any():
+            raise ValueError(
+                "the source is a reservoir that has let items go, and the target is one that holds "
+                "some, so together they would be no uniform sample. Transfer into an empty "
+                "reservoir, and offer it the other items afterwards."
+            )
         earlier = np.zeros(used.shape, int) if earlier is None else earlier
         if self.new.storage == "items":
             storage = {name.removeprefix("storage-"): x for name, x in counts.items()}

@@ -11,7 +11,7 @@ from jaxreplay._src.inputs.spec import label
 from jaxreplay._src.moving.held import Arrays, example_slots, held_rows
 from jaxreplay._src.moving.moves import Priorities, matched, shares_states
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.xla.arrays import from_key_bits, is_key
+from jaxreplay._src.xla.dtypes import from_key_bits, is_key
 
 # From `[member, n]` rows, numbered through all shards, to the table's leaves there, each
 # `[member, n, ...]` with keys as their bits. Row -1 is not needed, and may give anything.

@@ -13,7 +13,7 @@ from jaxreplay._src.records import PyTree
 from jaxreplay._src.sampling.codes import Offered
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.noise import Noise
-from jaxreplay._src.xla.arrays import iota
+from jaxreplay._src.xla.indexing import iota
 
 
 class Selector(struct.PyTreeNode):

@@ -26,7 +26,7 @@ from jaxreplay._src.sampling.uniform import Uniform
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.noise import Noise
 from jaxreplay._src.structures.shares import allot, expected_rows, interleaving
-from jaxreplay._src.xla.arrays import iota, take
+from jaxreplay._src.xla.indexing import iota, take
 
 
 @struct.dataclass

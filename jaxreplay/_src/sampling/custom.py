@@ -20,8 +20,10 @@ from jaxreplay._src.sampling.proportional import MASS_CEILING, MASS_FLOOR, ByMas
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.sum_tree import Tree
 from jaxreplay._src.structures.summaries import put_each, take_each
-from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, saturating_add, take, zero_unless
 from jaxreplay._src.xla.assertions import expect
+from jaxreplay._src.xla.indexing import NOWHERE, iota, only, take
+from jaxreplay._src.xla.selects import zero_unless
+from jaxreplay._src.xla.sums import count, saturating_add
 
 
 @struct.dataclass
@@ -168,7 +170,7 @@ class CustomSelector(ByMass):
 
     def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
         if changes.opened is None or priorities is None:
-            return self._set_masses(changes, None)
+            return self._set_masses(changes, jnp.zeros(0, jnp.float32))
         return self._open(changes, self._first_states(priorities, None))
 
     def _open(self, changes: Changes, states: PyTree) -> Self:
@@ -181,9 +183,9 @@ class CustomSelector(ByMass):
         )
         return new._set_masses(changes, mass)
 
-    def _set_masses(self, changes: Changes, masses: Array | None) -> Self:
+    def _set_masses(self, changes: Changes, masses: Array) -> Self:
         """Take away the masses of the closed slots, and give the opened ones these."""
-        writes = [(slots, x) for slots, x, _ in leaf_writes(changes, masses)]
+        writes = leaf_writes(changes, masses)
         if changes.closed is None:
             return self.replace(masses=self.masses.set(writes))
         tree, old = self.masses.exchange(changes.closed, writes)

@@ -10,8 +10,9 @@ from jaxreplay._src.sampling.base import Selector
 from jaxreplay._src.sampling.codes import NOT_GIVEN, Offered, decode, encode
 from jaxreplay._src.slots import Changes, Delay, Population
 from jaxreplay._src.structures.summaries import tally
-from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, take
 from jaxreplay._src.xla.assertions import expect
+from jaxreplay._src.xla.indexing import NOWHERE, iota, only, put, take
+from jaxreplay._src.xla.sums import count
 
 
 class Prioritized(Selector):

@@ -15,7 +15,7 @@ from jaxreplay._src.sampling.prioritized import Prioritized
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.noise import Noise
 from jaxreplay._src.structures.sum_tree import Tree, TreePair
-from jaxreplay._src.xla.arrays import iota, take
+from jaxreplay._src.xla.indexing import iota, take
 
 # With 2**30 slots, the total is finite and the smallest probability is a normal float32.
 MASS_FLOOR, MASS_CEILING = 1e-14, 1e14
@@ -65,16 +65,14 @@ class Proportional(Sampler):
         return ProportionalSelector(*shared, trees, alpha, config.option("epsilon"))
 
 
-def leaf_writes(changes: Changes, values: Array | None) -> list[tuple[Array, Array, Array]]:
-    """As few writes as will give the closed slots 0 and then the opened ones their `values`.
+def leaf_writes(changes: Changes, *values: Array) -> list[tuple[Array, ...]]:
+    """As few writes as will give the closed slots zeros, and then the opened ones their `values`.
 
-    Each has the slots, their values, and which are opened.
+    Each write has its slots, and then an array for each of `values`.
     """
-    writes = []
+    writes = [] if changes.opened is None else [(changes.opened, *values)]
     if (closed := changes.closed) is not None and not changes.reused:
-        writes.append((closed, jnp.zeros(closed.size, jnp.float32), jnp.zeros(closed.size, bool)))
-    if changes.opened is not None and values is not None:
-        writes.append((changes.opened, values, jnp.ones(values.size, bool)))
+        writes.insert(0, (closed, *[jnp.zeros(closed.size, jnp.float32)] * len(values)))
     if changes.disjoint and len(writes) > 1:
         return [jax.tree.map(lambda *parts: jnp.concatenate(parts), *writes)]
     return writes
@@ -126,10 +124,8 @@ class ProportionalSelector(ByMass):
         return take(self.trees.values.leaves, slots)
 
     def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
-        writes = [
-            (slots, x, jnp.where(is_open, self._mass_of(x), 0))
-            for slots, x, is_open in leaf_writes(changes, priorities)
-        ]
+        values = jnp.zeros(0, jnp.float32) if priorities is None else priorities
+        writes = leaf_writes(changes, values, self._mass_of(values))
         return self.replace(trees=self.trees.set(writes))
 
     def _update(self, slots: Array, priorities: Array) -> Self:

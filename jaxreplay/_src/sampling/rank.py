@@ -16,7 +16,9 @@ from jaxreplay._src.structures import wide
 from jaxreplay._src.structures.noise import Noise, point_in
 from jaxreplay._src.structures.power_law import PowerLaw
 from jaxreplay._src.structures.rank_index import RankIndex
-from jaxreplay._src.xla.arrays import NOWHERE, count, iota, zero_unless
+from jaxreplay._src.xla.indexing import NOWHERE, iota
+from jaxreplay._src.xla.selects import zero_unless
+from jaxreplay._src.xla.sums import count
 
 _LEAST_PROBABILITY = 1e-37  # keeps weights finite under a very large alpha
 

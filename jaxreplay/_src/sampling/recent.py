@@ -14,7 +14,7 @@ from jaxreplay._src.sampling.base import Sampler, Selector
 from jaxreplay._src.sampling.uniform import UniformSelector
 from jaxreplay._src.slots import Population
 from jaxreplay._src.structures.noise import Noise
-from jaxreplay._src.xla.arrays import run_holding
+from jaxreplay._src.xla.sums import run_holding
 
 _checked = functools.partial(arguments.step_count, name="count", high=arguments.MAX_CAPACITY)
 

@@ -14,7 +14,8 @@ from jaxreplay._src.sampling.base import Sampler, Selector
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.structures.noise import Noise
 from jaxreplay._src.structures.queues import Queues
-from jaxreplay._src.xla.arrays import iota, only, put, run_holding, take
+from jaxreplay._src.xla.indexing import iota, only, put, take
+from jaxreplay._src.xla.sums import run_holding
 
 
 @jax.tree_util.register_static

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay._src.inputs.casts import DType
-from jaxreplay._src.xla.arrays import is_key
 from jaxreplay._src.xla.compat import wrap_key_data
+from jaxreplay._src.xla.dtypes import is_key
 
 
 def plain(values: Array) -> Array:

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxreplay._src.xla.arrays import NOWHERE, iota, only, put, take
 from jaxreplay._src.xla.fusion import in_memory
+from jaxreplay._src.xla.indexing import NOWHERE, iota, only, put, take
 
 # The columns that are not int32 lie as such all the same.
 _DTYPES: dict[str, Any] = {"laps": jnp.uint32, "resetting": jnp.bool_}

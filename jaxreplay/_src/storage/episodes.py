@@ -9,7 +9,8 @@ from jax import Array, lax
 
 from jaxreplay._src.storage.cursors import Cursors
 from jaxreplay._src.structures.ring import Kept
-from jaxreplay._src.xla.arrays import NOWHERE, count, iota, only, put, sums_before, take
+from jaxreplay._src.xla.indexing import NOWHERE, iota, only, put, take
+from jaxreplay._src.xla.sums import count, sums_before
 
 # The kinds of row in a transition buffer. The values are part of the checkpoint format.
 ORDINARY, TERMINAL, OBS_ONLY = 0, 1, 2

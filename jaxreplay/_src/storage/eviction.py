@@ -19,7 +19,7 @@ from jaxreplay._src.structures import wide
 from jaxreplay._src.structures.min_tree import MinTree
 from jaxreplay._src.structures.ring import Kept, Ring
 from jaxreplay._src.structures.sorting import Keys, at_least, in_order
-from jaxreplay._src.xla.arrays import iota, last_of_each, only, put, take
+from jaxreplay._src.xla.indexing import iota, last_of_each, only, put, take
 
 
 class Eviction(struct.PyTreeNode):

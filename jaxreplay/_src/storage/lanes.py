@@ -28,7 +28,8 @@ from jaxreplay._src.storage.layout import Layout, Placement, ReadOptions
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.ring import Kept, Ring, wrap
 from jaxreplay._src.structures.turn import Turn
-from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, only, take
+from jaxreplay._src.xla.indexing import NOWHERE, iota, only, take
+from jaxreplay._src.xla.sums import ceil_div, count
 
 
 class NewRows(NamedTuple):

@@ -13,7 +13,7 @@ from jaxreplay._src.records import PyTree
 from jaxreplay._src.slots import Changes, Population
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.ring import Kept, Ring
-from jaxreplay._src.xla.arrays import NOWHERE, iota, only
+from jaxreplay._src.xla.indexing import NOWHERE, iota, only
 
 
 class ReadOptions(NamedTuple):

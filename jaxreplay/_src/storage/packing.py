@@ -20,8 +20,8 @@ from jax import Array, lax
 from jaxreplay._src.inputs.casts import DType
 from jaxreplay._src.inputs.spec import Shape, Spec
 from jaxreplay._src.storage import bits
-from jaxreplay._src.xla.arrays import ceil_div
 from jaxreplay._src.xla.fusion import side_by_side
+from jaxreplay._src.xla.sums import ceil_div
 
 # A leaf of so many bytes lies apart, so that it need not be cut out of its row at every read.
 _LARGE, _LARGE_ON_A_TPU = 256, 1024

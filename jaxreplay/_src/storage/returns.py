@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxreplay._src.records import PyTree
-from jaxreplay._src.xla.arrays import align, running_products, times_or_zero, zero_unless
+from jaxreplay._src.xla.selects import align, zero_unless
+from jaxreplay._src.xla.sums import running_products, times_or_zero
 
 
 def returns(

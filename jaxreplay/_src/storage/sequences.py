@@ -15,7 +15,8 @@ from jaxreplay._src.storage.lanes import Lanes, NewRows, View, dummies
 from jaxreplay._src.storage.layout import ReadOptions
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.ring import Kept
-from jaxreplay._src.xla.arrays import interleaved, iota, only
+from jaxreplay._src.xla.indexing import iota, only
+from jaxreplay._src.xla.selects import interleaved
 
 
 class Windows(View):

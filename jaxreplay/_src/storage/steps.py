@@ -8,7 +8,9 @@ from jaxreplay._src.config import Config
 from jaxreplay._src.records import Step
 from jaxreplay._src.storage.episodes import OBS_ONLY, ORDINARY, TERMINAL
 from jaxreplay._src.storage.lanes import Lanes
-from jaxreplay._src.xla.arrays import iota, only, put, sums_before, take, zero_unless
+from jaxreplay._src.xla.indexing import iota, only, put, take
+from jaxreplay._src.xla.selects import zero_unless
+from jaxreplay._src.xla.sums import sums_before
 
 
 def flagged(data: Step, lanes: Lanes, env: Array, at: Array) -> Step:

@@ -13,15 +13,10 @@ from jaxreplay._src.inputs.spec import Spec
 from jaxreplay._src.records import PyTree
 from jaxreplay._src.storage import bits
 from jaxreplay._src.storage.packing import Block, plan
-from jaxreplay._src.xla.arrays import (
-    is_narrow_float,
-    last_of_each,
-    last_position,
-    put,
-    put_distinct,
-)
+from jaxreplay._src.xla.dtypes import is_narrow_float
 from jaxreplay._src.xla.gathers import take_rows
 from jaxreplay._src.xla.gradients import guarded, witnessed
+from jaxreplay._src.xla.indexing import last_of_each, last_position, put, put_distinct
 
 
 class Table(struct.PyTreeNode):

@@ -23,13 +23,8 @@ from jaxreplay._src.storage.returns import returns
 from jaxreplay._src.storage.steps import as_added, flagged
 from jaxreplay._src.storage.table import Table
 from jaxreplay._src.structures.ring import Kept
-from jaxreplay._src.xla.arrays import (
-    interleaved,
-    iota,
-    only,
-    second_axis_reversed_and_last,
-    zero_unless,
-)
+from jaxreplay._src.xla.indexing import iota, only
+from jaxreplay._src.xla.selects import interleaved, second_axis_reversed_and_last, zero_unless
 
 
 def _kinds(terminal: Array, obs_only: Array | bool) -> Array:

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxreplay._src.xla.arrays import NOWHERE, ceil_div, count, iota, put, take
 from jaxreplay._src.xla.fusion import by_platform, in_memory, together
 from jaxreplay._src.xla.gathers import take_runs
+from jaxreplay._src.xla.indexing import NOWHERE, iota, put, take
+from jaxreplay._src.xla.sums import ceil_div, count
 
 WIDTH, _SHIFT = 32, 5
 _TOP = 128  # children of the root. A TPU spells a read from a shorter array out, case by case.

@@ -9,8 +9,8 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.structures.sorting import Keys, in_order
-from jaxreplay._src.xla.arrays import iota, put, take
 from jaxreplay._src.xla.fusion import once_if
+from jaxreplay._src.xla.indexing import iota, put, take
 from jaxreplay._src.xla.ordering import after
 
 _WIDTH, _SHIFT = 16, 4

@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxreplay._src.structures.wide import high_word
-from jaxreplay._src.xla.arrays import count, iota, take
 from jaxreplay._src.xla.fusion import by_platform, together
+from jaxreplay._src.xla.indexing import iota, take
+from jaxreplay._src.xla.sums import count
 
 _FEW, _FEW_ON_A_TPU = 64, 1024  # so many rows are shuffled by comparing all pairs
 _ROUNDS = 3  # for more, of a random rotation and a fixed shuffle

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxreplay._src.structures.noise import Noise, point_in
-from jaxreplay._src.xla.arrays import ceil_div, iota, take
 from jaxreplay._src.xla.fusion import by_platform, in_memory
+from jaxreplay._src.xla.indexing import iota, take
+from jaxreplay._src.xla.sums import ceil_div
 
 _HEAD = 64
 _CELLS = 1024  # one stage of a draw tells so many outcomes apart, well within float32

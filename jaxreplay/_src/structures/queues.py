@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 
-from jaxreplay._src.xla.arrays import NOWHERE, iota, only, put, sums_before, take
+from jaxreplay._src.xla.indexing import NOWHERE, iota, only, put, take
+from jaxreplay._src.xla.sums import sums_before
 
 
 class Queues(struct.PyTreeNode):

@@ -17,17 +17,6 @@ from jax import Array, lax
 from jaxreplay._src.structures.bitmap import Bitmap, interleave
 from jaxreplay._src.structures.search import search
 from jaxreplay._src.structures.sorting import at_least, in_order
-from jaxreplay._src.xla.arrays import (
-    NOWHERE,
-    ceil_div,
-    count,
-    iota,
-    only,
-    put,
-    take,
-    take_elements,
-    zero_unless,
-)
 from jaxreplay._src.xla.compat import vary, varying_axes
 from jaxreplay._src.xla.fusion import (
     by_platform,
@@ -35,7 +24,10 @@ from jaxreplay._src.xla.fusion import (
     in_memory,
     once_if,
 )
+from jaxreplay._src.xla.indexing import NOWHERE, iota, only, put, take, take_elements
 from jaxreplay._src.xla.ordering import after
+from jaxreplay._src.xla.selects import zero_unless
+from jaxreplay._src.xla.sums import ceil_div, count
 
 # An entry is three words of key, ranked in descending order, and then its slot.
 KEY_WORDS = 3

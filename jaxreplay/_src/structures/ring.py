@@ -8,9 +8,11 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
-from jaxreplay._src.xla.arrays import align, count, iota, sums_before, take
 from jaxreplay._src.xla.fusion import computed_once, counters_in_one_kernel
+from jaxreplay._src.xla.indexing import iota, take
 from jaxreplay._src.xla.ordering import after
+from jaxreplay._src.xla.selects import align
+from jaxreplay._src.xla.sums import count, sums_before
 
 T = TypeVar("T")
 

@@ -6,9 +6,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._src.xla.arrays import ceil_div, count, iota
 from jaxreplay._src.xla.compat import vary, varying_axes
 from jaxreplay._src.xla.fusion import by_platform, once_if
+from jaxreplay._src.xla.indexing import iota
+from jaxreplay._src.xla.sums import ceil_div, count
 
 _PROBES = 2**16  # a GPU makes so many in one kernel, in about the time of one
 _MOST_BITS = 8  # One kernel finds at most so many bits of an answer.

@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.xla.arrays import count, take
+from jaxreplay._src.xla.indexing import take
+from jaxreplay._src.xla.sums import count
 
 
 def expected_rows(shares: Array, supply: Array, batch_size: Array | int) -> Array:

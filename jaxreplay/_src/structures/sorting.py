@@ -6,8 +6,9 @@ import operator
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._src.xla.arrays import iota, put, sums_of_rows
 from jaxreplay._src.xla.fusion import in_memory
+from jaxreplay._src.xla.indexing import iota, put
+from jaxreplay._src.xla.sums import sums_of_rows
 
 _FEW = 512  # Comparing all pairs of so many keys is quicker than sorting them.
 

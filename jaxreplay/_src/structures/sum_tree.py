@@ -15,7 +15,6 @@ from flax import struct
 from jax import Array, lax
 
 from jaxreplay._src.structures.noise import Noise, point_in
-from jaxreplay._src.xla.arrays import NOWHERE, iota, only, put, take
 from jaxreplay._src.xla.fusion import (
     by_platform,
     computed_once,
@@ -24,6 +23,7 @@ from jaxreplay._src.xla.fusion import (
     together,
 )
 from jaxreplay._src.xla.gathers import LANES, at_largest, row_around, sums_before_in_row
+from jaxreplay._src.xla.indexing import NOWHERE, iota, only, put, take
 from jaxreplay._src.xla.ordering import after, touch
 
 _WIDTH, _SHIFT = 16, 4  # siblings fill one cache line
@@ -105,7 +105,7 @@ class Tree(struct.PyTreeNode):
         """What a write waits for, so that XLA finishes the last write first."""
         return self.levels[-1] if len(self.levels) > 1 else None
 
-    def set(self, writes: list[tuple[Array, Any]], reads: Any = ()) -> Self:
+    def set(self, writes: list[tuple[Array, ...]], reads: Any = ()) -> Self:
         """Make the writes in order, once the pytree `reads` has been computed.
 
         Each write gives distinct slots, or NOWHERE, and their new leaves.
@@ -117,7 +117,7 @@ class Tree(struct.PyTreeNode):
             self._with_leaves(leaves, jnp.concatenate([x for x, _ in writes])) if writes else self
         )
 
-    def exchange(self, slots: Array, writes: list[tuple[Array, Any]]) -> tuple[Self, Array]:
+    def exchange(self, slots: Array, writes: list[tuple[Array, ...]]) -> tuple[Self, Array]:
         """`set`, and the leaves that `slots` had before it, which are 0 for NOWHERE."""
         old = computed_once(jnp.where(slots != NOWHERE, take(self.leaves, slots), 0))
         return self.set(writes, old), old
@@ -187,7 +187,7 @@ class TreePair(struct.PyTreeNode):
     values: Tree
     masses: Tree
 
-    def set(self, writes: list[tuple[Array, Any, Any]]) -> Self:
+    def set(self, writes: list[tuple[Array, ...]]) -> Self:
         """As `Tree.set`, with slots, their values and their masses."""
         values = self.values.set([(slots, value) for slots, value, _ in writes])
         return type(self)(values, self.masses.set([(slots, mass) for slots, _, mass in writes]))

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.xla.arrays import put, saturating_add, take
 from jaxreplay._src.xla.fusion import computed_once, in_one_kernel
+from jaxreplay._src.xla.indexing import put, take
 from jaxreplay._src.xla.ordering import after
+from jaxreplay._src.xla.sums import saturating_add
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxreplay._src.xla.arrays import NOWHERE, put
 from jaxreplay._src.xla.compat import cache_breaks_loops, vary, varying_axes
+from jaxreplay._src.xla.indexing import NOWHERE, put
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxreplay._src.xla.arrays import iota, take
 from jaxreplay._src.xla.fusion import by_platform, in_memory
+from jaxreplay._src.xla.indexing import iota, take
 
 _FEW = 32  # rows; fewer do not repay an extra kernel
 _VECTOR, _UNROLLED = 8, 128  # elements of a row: one vector, and the most that LLVM may unroll

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxreplay._src.xla.arrays import NOWHERE, is_key, put
+from jaxreplay._src.xla.dtypes import is_key
 from jaxreplay._src.xla.fusion import by_platform, computed_once
+from jaxreplay._src.xla.indexing import NOWHERE, put
 
 T = TypeVar("T")
 

@@ -63,4 +63,5 @@ def chart(columns: dict[str, Workloads], path: str) -> None:
 if __name__ == "__main__":
     columns = read(sys.argv[2:])
     chart(columns, sys.argv[1])
-    print(tables.of_agents(columns), *map(others, columns.values()), sep="\n\n")
+    agents = (tables.of_agents(columns, compiling) for compiling in (False, True))
+    print(*agents, *map(others, columns.values()), sep="\n\n")

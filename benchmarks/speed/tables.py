@@ -16,23 +16,14 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(x)} |" for x in (header, ["---"] * len(header), *rows))
 
 
-def of_agents(columns: dict[str, Workloads]) -> str:
-    """Times as fast as flashbax, to run and, in brackets, to compile. Our time is the first's."""
-
-    def cell(speeds: list[float], compiles: list[float]) -> str:
-        return "{} ({})".format(
-            *(rounded(statistics.geometric_mean(x)) for x in (speeds, compiles))
-        )
+def of_agents(columns: dict[str, Workloads], compiling: bool = False) -> str:
+    """How many times as fast as flashbax each step runs, or else compiles."""
 
     def cells(names: list[str]) -> list[str]:
-        found = ([column[name]["comparisons"] for name in names] for column in columns.values())
-        return [cell([x[0]["ratio"] for x in own], [x[1]["ratio"] for x in own]) for own in found]
+        ratios = (
+            [x[name]["comparisons"][compiling]["ratio"] for name in names] for x in columns.values()
+        )
+        return [rounded(statistics.geometric_mean(own)) for own in ratios]
 
-    first = next(iter(columns.values()))
-    rows = [
-        [agent.title, rounded(first[name]["comparisons"][0]["our"]), *cells([name])]
-        for name, agent in AGENTS.items()
-    ]
-    return markdown(
-        ["Step", "Our µs", *columns], [*rows, ["Geometric mean", "", *cells([*AGENTS])]]
-    )
+    rows = [[agent.title, *cells([name])] for name, agent in AGENTS.items()]
+    return markdown(["Step", *columns], [*rows, ["Geometric mean", *cells([*AGENTS])]])

@@ -150,7 +150,7 @@ WORKLOADS = {
         name: Workload(
             shape.title,
             shape.field,
-            [Target("ours", "flashbax"), Target("ours", "flashbax", 0.6, "compile_seconds")],
+            [Target("ours", "flashbax"), Target("ours", "flashbax", 0.7, "compile_seconds")],
         )
         for name, shape in AGENTS.items()
     },

@@ -1,5 +1,6 @@
 """A memory follows the naive model, and leaves what the same calls leave in a pure buffer."""
 
+import dataclasses
 import functools
 
 import jax
@@ -38,7 +39,10 @@ CASES = [
 )
 @pytest.mark.first_is_quick
 def test_it_follows_the_model(kind, sampler, store, stores, all_large):
-    remembered = Remembered(ALL[kind], functools.partial(stores, store))
+    kind = ALL[kind]
+    if getattr(kind, "autoreset", None) == "manual":  # The driver's final_obs would be gaps.
+        kind = dataclasses.replace(kind, autoreset="same_step")
+    remembered = Remembered(kind, functools.partial(stores, store))
     follow_the_model(remembered, SAMPLERS[sampler], examples=2)
 
 

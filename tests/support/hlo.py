@@ -45,6 +45,6 @@ def large_copies(program, limit, only_in_loops=False):
 def assert_no_copy(kind, sampler, order, members=()):
     program = compile_loop(kind, lambda: kind.make(sampler, CAPACITY), order, members)
     # The smallest arrays that grow with capacity are a bitmap's, at 1/64 of it for sequences.
-    assert not large_copies(program, CAPACITY // 64 * math.prod(members))
+    assert not (found := large_copies(program, CAPACITY // 64 * math.prod(members))), found
     if not isinstance(sampler, jr.RankBased):  # whose merge needs scratch
         assert program.memory_analysis().temp_size_in_bytes < CAPACITY // 8 * math.prod(members)

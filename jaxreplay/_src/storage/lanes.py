@@ -193,7 +193,7 @@ class Lanes(Layout):
 
     def locate(self, slots: Array) -> tuple[Array, Array]:
         """The lane and the position at which each slot starts."""
-        row, length = slots * self.reach.stride, jnp.int32(self.length)
+        row, length = self.in_turn(slots * self.reach.stride), jnp.int32(self.length)
         return lax.div(row, length), lax.rem(row, length)
 
     def depth(self, env: Array, at: Array) -> Array:

@@ -189,18 +189,20 @@ class TreePair(struct.PyTreeNode):
 
     def set(self, writes: list[tuple[Array, ...]]) -> Self:
         """As `Tree.set`, with slots, their values and their masses."""
-        values = self.values.set([(slots, value) for slots, value, _ in writes])
-        return type(self)(values, self.masses.set([(slots, mass) for slots, _, mass in writes]))
+        masses = self.masses.set([(slots, mass) for slots, _, mass in writes])
+        # The last update read the values to make its masses, so this write waits for the masses.
+        values = self.values.set([(slots, value) for slots, value, _ in writes], masses._top)
+        return type(self)(values, masses)
 
     def set_to_largest(
         self, slots: Array, values: Array, mass_of: Callable[[Array], Array]
     ) -> Self:
         """Give each of `slots` the largest of the `values` that it comes with, and its mass."""
-        slots, values = together(after(slots, self.values._top), values)
+        slots, values = together(after(slots, (self.values._top, self.masses._top)), values)
         leaves = put(put(self.values.leaves, slots, 0), slots, values, lax.scatter_max)
         # Duplicates of a slot now all read the winning value, so any of their writes may win.
         slots, values = together(slots, take(leaves, slots))
-        masses = touch(self.masses, (slots, self.masses._top)).set([(slots, mass_of(values))])
+        masses = touch(self.masses, slots).set([(slots, mass_of(values))])
         return type(self)(self.values._with_leaves(leaves, slots), masses)
 
     def clear(self, where: Array) -> Self:

@@ -10,7 +10,7 @@ import pytest
 import jaxreplay as jr
 from tests.memory.support import STORES, Remembered, assert_same
 from tests.support.driver import follow_the_model
-from tests.support.kinds import ALL, KINDS, SAMPLERS, STORAGES, VARIANTS, Items
+from tests.support.kinds import ALL, KINDS, SAMPLERS, Items
 
 QUICK = {
     ("items", "rank", "device"),
@@ -18,11 +18,12 @@ QUICK = {
     ("mixture", "uniform", "host"),
 }
 CASES = [
-    *((kind, "stored", "device") for kind in (*KINDS, *VARIANTS)),
-    *((f"sharded_{kind}", "stored", "device") for kind in (*STORAGES, "lowest")),
+    # The engine's own tests have every variant. These are the ones that a memory treats otherwise.
+    *((kind, "stored", "device") for kind in (*KINDS, "lowest", "goals", "team", "dummies")),
+    *((f"sharded_{kind}", "stored", "device") for kind in ("items", "transitions")),
     ("mixed_episodes", "stored", "device"),
     ("transitions", "uniform", "device"),
-    *(("items", sampler, "device") for sampler in ("distinct", "rank", "segments")),
+    *(("items", sampler, "device") for sampler in ("distinct", "rank")),
     ("transitions", "custom_blend", "host"),
     ("sequences", "blend", "files"),
     ("transitions", "proportional", "compressed"),

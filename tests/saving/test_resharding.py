@@ -61,14 +61,13 @@ def trained(kind, buffer):
     return buffer.update_priorities(batch.index, kind.ids(batch.data) % 4), batch.index
 
 
-@pytest.mark.portable
 @pytest.mark.parametrize(
     ("kind", "sampler", "old", "new"),
     [
-        ("items", "custom", 4, 2),
+        pytest.param("items", "custom", 4, 2, marks=pytest.mark.portable),
         ("items", "rank", 4, 8),
         ("transitions", "proportional", 4, 2),
-        ("transitions", "custom_blend", 4, 8),
+        pytest.param("transitions", "custom_blend", 4, 8, marks=pytest.mark.portable),
         ("sequences", "blend", 4, 2),
         ("sequences", "custom", 4, 8),
         ("reservoir", "distinct", 4, 8),

@@ -108,7 +108,14 @@ def gate(monkeypatch):
         assert gate.acquire(timeout=PATIENCE)
         return read(*args)
 
+    def late(*args, write=saves.Moment.write):
+        """So the memory has moved on before even the bookkeeping is read."""
+        assert gate.acquire(timeout=PATIENCE)
+        gate.release()
+        return write(*args)
+
     monkeypatch.setattr(saves.Moment, "_read", gated)
+    monkeypatch.setattr(saves.Moment, "write", late)
     yield gate
     gate.release(1000)
 

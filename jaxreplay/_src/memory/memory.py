@@ -27,7 +27,7 @@ from jaxreplay._src.memory.captures import Watched, watch
 from jaxreplay._src.memory.draws import Draw, Values
 from jaxreplay._src.memory.folder import Folder
 from jaxreplay._src.memory.pending import Update
-from jaxreplay._src.memory.programs import WORTH_SPLITTING
+from jaxreplay._src.memory.programs import WORTH_SPLITTING, copied
 from jaxreplay._src.memory.stores import StoreName
 from jaxreplay._src.records import Index, PyTree, no_attribute
 from jaxreplay._src.state import Change, Normalize
@@ -237,9 +237,9 @@ class ReplayMemory:
                 # The user may go on to donate these.
                 on_device = [x if isinstance(x, Array) else None for x in arrays]
                 try:
-                    copies = _copied(on_device)
+                    copies = copied(on_device)
                 except ValueError:  # They lie on different devices.
-                    copies = list(map(_copied, on_device))
+                    copies = list(map(copied, on_device))
                 own = (x if y is None else y for x, y in zip(arrays, copies, strict=True))
                 self._owner.update(Update(tuple(own), reports_failure=True))
 
@@ -543,5 +543,4 @@ def _on_device(state: PyTree) -> PyTree:
     )
 
 
-_copied = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
 _joined = jax.jit(lambda *trees: jax.tree.map(lambda *xs: jnp.concatenate(xs), *trees))

@@ -4,6 +4,7 @@ import functools
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 
@@ -117,3 +118,9 @@ def _kept(buffer: Buffer) -> tuple[Leaves, list[Write]]:
 
 
 programs_for = functools.lru_cache(64)(Programs)  # Memories of the same settings share them.
+
+
+@jax.jit
+def copied(tree: PyTree) -> Any:
+    """In arrays of its own. `device_put` may share them even if told not to."""
+    return jax.tree.map(jnp.copy, tree)

@@ -21,7 +21,7 @@ from jaxreplay._src.checkpoints.tables import table_reader
 from jaxreplay._src.checkpoints.writer import Notes, save_rows
 from jaxreplay._src.memory.host_table import HostTable
 from jaxreplay._src.memory.owner import Owner
-from jaxreplay._src.memory.programs import OldRows
+from jaxreplay._src.memory.programs import OldRows, copied
 from jaxreplay._src.memory.shield import uninterrupted
 from jaxreplay._src.xla.indexing import NOWHERE
 
@@ -78,7 +78,7 @@ class Moment:
 
     def begin(self, notes: Notes) -> None:
         bookkeeping = state.with_tables(self._owner.buffer, None)
-        self._bookkeeping = jax.block_until_ready(jax.device_put(bookkeeping, may_alias=False))
+        self._bookkeeping = jax.block_until_ready(copied(bookkeeping))
         counts = zip(self._owner.added_elsewhere, self._owner.pending.applied, strict=False)
         self._notes = notes | {"added": [x + y for x, y in counts]}
         self._owner.saves.append(self)

@@ -28,6 +28,7 @@ from jaxreplay._src.memory.columns import WORTH_COMPRESSING, Column, Compressed,
 from jaxreplay._src.memory.folder import Folder
 from jaxreplay._src.memory.host_table import HostLeaves, HostTable, Name, take_writes, with_tickets
 from jaxreplay._src.memory.owner import Owner
+from jaxreplay._src.memory.programs import copied
 from jaxreplay._src.moving.moves import BufferSink
 from jaxreplay._src.state import Change, Table, placement
 from jaxreplay._src.xla.dtypes import from_key_bits
@@ -179,7 +180,7 @@ def _pinned(buffer: Buffer) -> Buffer:
 
 def snapshot(owner: Owner) -> Buffer:
     if owner.host is None:
-        return owner.finished(_copy(owner.buffer))
+        return owner.finished(copied(owner.buffer))
 
     def blank_tables() -> list[Table]:
         return [Table.zeros(x.spec, x.rows) for x in state.tables(owner.like)]
@@ -189,7 +190,7 @@ def snapshot(owner: Owner) -> Buffer:
     for pool in range(len(tables)):
         for start, leaves in _rows_of(owner.buffer, pool):
             tables[pool] = jax.block_until_ready(_write(tables[pool], start, leaves))
-    return state.with_tables(_copy(state.with_tables(owner.buffer, None)), tables)
+    return state.with_tables(copied(state.with_tables(owner.buffer, None)), tables)
 
 
 def replace_pool(owner: Owner, store: Store, name: str, pool: Buffer) -> None:
@@ -198,7 +199,7 @@ def replace_pool(owner: Owner, store: Store, name: str, pool: Buffer) -> None:
         return _placed(new, owner.like)
 
     if owner.host is None:
-        return owner.hold(mixture_with(_copy(pool)), None)
+        return owner.hold(mixture_with(copied(pool)), None)
     pool, columns = _move_in(store, pool, owner.config.position(name))
     host = HostLeaves(owner.host.columns | columns)
     return owner.hold(_bound(mixture_with(pool), host), host)
@@ -273,7 +274,7 @@ def _placed(buffer: Buffer, like: Buffer) -> Buffer:
 
 def _move_in(store: Store, buffer: Buffer, first_pool: int) -> tuple[Buffer, Columns]:
     """A copy of a pure buffer, with its large leaves in new columns."""
-    new = _copy(_with_host_tables(buffer, first_pool))
+    new = copied(_with_host_tables(buffer, first_pool))
     _require_fit(store, new)
     columns, tables = _allocate(store, new), enumerate(state.tables(new))
     filled = [_filled(store, table, columns, _rows_of(buffer, i)) for i, table in tables]
@@ -309,6 +310,3 @@ def _write(table: Table, start: Any, leaves: list[Any]) -> Table:
     pairs = zip(leaves, table.spec.leaves, strict=True)
     data = table.spec.unflatten(from_key_bits(x, leaf.dtype) for x, leaf in pairs)
     return table.write(jnp.where(rows < table.rows, rows, NOWHERE), data)
-
-
-_copy: Callable[[Buffer], Buffer] = jax.jit(lambda buffer: jax.tree.map(jnp.copy, buffer))

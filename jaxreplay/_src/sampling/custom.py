@@ -188,7 +188,7 @@ class CustomSelector(ByMass):
         writes = leaf_writes(changes, masses)
         if changes.closed is None:
             return self.replace(masses=self.masses.set(writes))
-        tree, old = self.masses.exchange(changes.closed, writes)
+        tree, old = self.masses.exchange(changes.closed, writes, changes.disjoint)
         return self.replace(masses=tree, num_positive=self.num_positive - count(old > 0))
 
     def _update(self, slots: Array, priorities: Array) -> Self:

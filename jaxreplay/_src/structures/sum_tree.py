@@ -31,6 +31,7 @@ _ONE = 0x3F800000  # the bits of 1.0
 _TOP = 4096  # the last stored level has at most so many nodes
 
 T = TypeVar("T")
+Write = tuple[Array, ...]  # slots, and what each is given
 Combine = Callable[[Array, Array], Array]
 # A descent, with one element for each draw: the node, its mass, and the stratum's edges within it.
 State = tuple[Array, ...]
@@ -105,22 +106,33 @@ class Tree(struct.PyTreeNode):
         """What a write waits for, so that XLA finishes the last write first."""
         return self.levels[-1] if len(self.levels) > 1 else None
 
-    def set(self, writes: list[tuple[Array, ...]], reads: Any = ()) -> Self:
+    def set(self, writes: list[Write], disjoint: bool = False, reads: Any = ()) -> Self:
         """Make the writes in order, once the pytree `reads` has been computed.
 
-        Each write gives distinct slots, or NOWHERE, and their new leaves.
+        Each write gives distinct slots, or NOWHERE, and their new leaves. If they are `disjoint`, a
+        GPU makes them in one kernel. On a CPU, that would make a step up to 1.4 times as long.
         """
-        leaves = self.leaves
-        for slots, values in writes:
-            leaves = put(leaves, after(slots, (self._top, reads)), values)
-        return (
-            self._with_leaves(leaves, jnp.concatenate([x for x, _ in writes])) if writes else self
-        )
+        if not writes:
+            return self
 
-    def exchange(self, slots: Array, writes: list[tuple[Array, ...]]) -> tuple[Self, Array]:
+        def in_turn(leaves: Array, writes: list[Write]) -> Array:
+            for slots, values in writes:
+                leaves = put(leaves, after(slots, (self._top, reads)), values)
+            return leaves
+
+        def at_once(leaves: Array, writes: list[Write]) -> Array:
+            return in_turn(leaves, [tuple(map(jnp.concatenate, zip(*writes, strict=True)))])
+
+        if disjoint and len(writes) > 1:
+            leaves = by_platform(self.leaves, writes, cuda=at_once, default=in_turn)
+        else:
+            leaves = in_turn(self.leaves, writes)
+        return self._with_leaves(leaves, jnp.concatenate([slots for slots, _ in writes]))
+
+    def exchange(self, slots: Array, writes: list[Write], disjoint: bool) -> tuple[Self, Array]:
         """`set`, and the leaves that `slots` had before it, which are 0 for NOWHERE."""
         old = computed_once(jnp.where(slots != NOWHERE, take(self.leaves, slots), 0))
-        return self.set(writes, old), old
+        return self.set(writes, disjoint, old), old
 
     def revise(
         self, slots: Array, codes: Array, rule: Callable[..., tuple[Array, T]]
@@ -187,11 +199,13 @@ class TreePair(struct.PyTreeNode):
     values: Tree
     masses: Tree
 
-    def set(self, writes: list[tuple[Array, ...]]) -> Self:
+    def set(self, writes: list[Write], disjoint: bool) -> Self:
         """As `Tree.set`, with slots, their values and their masses."""
-        masses = self.masses.set([(slots, mass) for slots, _, mass in writes])
+        masses = self.masses.set([(slots, mass) for slots, _, mass in writes], disjoint)
         # The last update read the values to make its masses, so this write waits for the masses.
-        values = self.values.set([(slots, value) for slots, value, _ in writes], masses._top)
+        values = self.values.set(
+            [(slots, value) for slots, value, _ in writes], disjoint, masses._top
+        )
         return type(self)(values, masses)
 
     def set_to_largest(

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxreplay._src.xla.fusion import together
 from jaxreplay._src.xla.indexing import iota, take
 from jaxreplay._src.xla.selects import align
 
@@ -39,6 +40,7 @@ def run_holding(lengths: Array, n: Array) -> tuple[Array, Array]:
         for length in lax.split(lengths, [1] * lengths.size)[:-1]:
             passed &= rest >= length
             run, rest = run + passed.astype(jnp.int32), rest - jnp.where(passed, length, 0)
+        run, rest = together(run, rest)  # JAX 0.11 would take ten times as long to compile windows.
         return run, rest
     starts = sums_before(lengths)
     if lengths.size > 8 * _SHORT:

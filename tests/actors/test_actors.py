@@ -50,7 +50,8 @@ def through_a_restart(engine, mode, then, folder=None, **options):
     with actors, pytest.warns(UserWarning, match="actor 0 (?s:.*) started again") as caught:
         until(actors, lambda: actors.stats()["restarts"])
         until(actors, lambda: memory.contents()[0].obs[:, 0, 1].max() == 2, rows=40)
-    return memory, str(caught[0].message)
+    # On a busy machine, a warning that Ray is slow to schedule the actors may come first.
+    return memory, next(x for warning in caught if "started again" in (x := str(warning.message)))
 
 
 @pytest.mark.parametrize("mode", MODES)

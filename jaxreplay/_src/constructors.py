@@ -13,9 +13,9 @@ from jaxreplay._src.buffers.core import Core
 from jaxreplay._src.buffers.routing import Router
 from jaxreplay._src.config import Config, ItemConfig, SequenceConfig, TransitionConfig
 from jaxreplay._src.inputs import arguments
-from jaxreplay._src.inputs.examples import measured_leaf, step_spec
 from jaxreplay._src.inputs.options import Align, Autoreset, Evict, FrameStack, Padding, stacks_of
 from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.inputs.templates import measured_leaf, step_spec
 from jaxreplay._src.records import PyTree, Step
 from jaxreplay._src.sampling.base import Sampler, config_of_sampler, sampler_of
 from jaxreplay._src.sampling.uniform import Uniform
@@ -45,7 +45,7 @@ def item_buffer(
     """An empty buffer of independent items.
 
     Args:
-        example: One item, without batch axes: any pytree of arrays, Python scalars or
+        example: The template: one item, without batch axes. Any pytree of arrays, Python scalars or
             `jax.ShapeDtypeStruct`s. Only its structure, shapes and dtypes matter.
         capacity: How many items fit, up to 2**30.
         sampler: Such as `Uniform()` or `Proportional()`.
@@ -101,7 +101,8 @@ def transition_buffer(
     A final observation takes a row of the capacity. So `size` stays a little under that.
 
     Args:
-        example: One `Step` of one environment, with the optional fields that you will pass.
+        example: The template: one `Step` of one environment, with the optional fields that you
+            will pass.
         capacity: Rows over all environments, rounded up to a multiple of `num_envs`.
         num_envs: The size of the environment axis of what you add.
         autoreset: `"next_step"` if the step after an episode's end only resets the environment
@@ -136,7 +137,7 @@ def transition_buffer(
         num_envs=num_envs,
         autoreset=autoreset,
         n_step=n_step,
-        frame_stack=stacks_of(Spec.of(example.obs, "example.obs"), frame_stack),
+        frame_stack=stacks_of(Spec.of(example.obs, "template.obs"), frame_stack),
         padding=padding,
         keep_final_obs=keep_final_obs,
     )
@@ -164,7 +165,7 @@ def sequence_buffer(
     `length + period - 1` steps.
 
     Args:
-        example: One step of one environment: any pytree.
+        example: The template: one step of one environment, as any pytree.
         capacity: Steps over all environments, rounded up to a multiple of `num_envs * period`.
         num_envs: The size of the environment axis of what you add.
         length: The steps in a window.

@@ -60,9 +60,9 @@ def hindsight(
 
     Example:
         >>> at = lambda x: {"achieved_goal": x, "desired_goal": 0 * x + 9}
-        >>> example = jaxreplay.Step(at(0), 0, 0.0, False, False, final_obs=at(0))
+        >>> template = jaxreplay.Step(at(0), 0, 0.0, False, False, final_obs=at(0))
         >>> buffer = jaxreplay.transition_buffer(
-        ...     example, 8, num_envs=1, autoreset="same_step", keep_final_obs=True)
+        ...     template, 8, num_envs=1, autoreset="same_step", keep_final_obs=True)
         >>> one, two = jnp.array([1]), jnp.array([2])
         >>> buffer = buffer.add(jaxreplay.Step(at(one), [0], [0.0], [False], [True], at(two)))
         >>> key = jax.random.key(0)

@@ -95,8 +95,8 @@ class Step(struct.PyTreeNode):
         action: Any pytree.
         reward: An array, or any pytree of them, such as one for each agent.
         terminated: The episode reached a true end, whose value is 0.
-        truncated: The episode was cut short, by a time limit for instance. None, in the example and
-            in every step, if the environment has no such flag.
+        truncated: The episode was cut short, by a time limit for instance. None, in the template
+            and in every step, if the environment has no such flag.
         final_obs: With `autoreset="same_step"` or `"manual"`, the observation that followed the
             action, before any reset. It is read only where the episode ended.
         extras: Any pytree to get back with the transition.
@@ -104,8 +104,8 @@ class Step(struct.PyTreeNode):
             scalar, or shaped like the reward, so that 0 can end one agent's return.
 
     Example:
-        >>> example = jaxreplay.Step(obs=0, action=0, reward=0.0, terminated=False, truncated=None)
-        >>> buffer = jaxreplay.transition_buffer(example, 8, num_envs=2, autoreset="same_step")
+        >>> template = jaxreplay.Step(obs=0, action=0, reward=0.0, terminated=False, truncated=None)
+        >>> buffer = jaxreplay.transition_buffer(template, 8, num_envs=2, autoreset="same_step")
         >>> buffer = buffer.add(jaxreplay.Step([5, 6], [0, 1], [1.0, 0.0], [True, False], None))
         >>> int(buffer.size)  # the second environment's step waits for its next observation
         1
@@ -136,8 +136,8 @@ class Transition(struct.PyTreeNode):
         extras: The first step's extras.
 
     Example:
-        >>> example = jaxreplay.Step(obs=0, action=0, reward=0.0, terminated=False, truncated=None)
-        >>> buffer = jaxreplay.transition_buffer(example, 8, num_envs=1, autoreset="same_step")
+        >>> template = jaxreplay.Step(obs=0, action=0, reward=0.0, terminated=False, truncated=None)
+        >>> buffer = jaxreplay.transition_buffer(template, 8, num_envs=1, autoreset="same_step")
         >>> buffer = buffer.add(jaxreplay.Step([5], [0], [1.0], [True], None))
         >>> t = buffer.top(1).data
         >>> t.obs.item(), t.reward.item(), t.discount.item()

@@ -72,7 +72,7 @@ def abstract(config: BufferConfig, vmapped_axes: Shape = ()) -> Buffer:
     for leaf in (leaf for pool in config.pools for leaf in pool.example.leaves):
         if jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True) != leaf.dtype:
             raise ValueError(
-                f"{leaf.path or 'the example'} is {leaf.dtype}, which needs "
+                f"{leaf.path or 'the template'} is {leaf.dtype}, which needs "
                 f"jax.config.update('jax_enable_x64', True)."
             )
     return jax.tree.map(

@@ -33,7 +33,7 @@ def test_a_scalar_flag_in_a_batch_is_pointed_to_none():
 @pytest.mark.parametrize(("example", "given"), [(None, np.ones(2, bool)), (False, None)])
 def test_truncated_is_none_in_both_the_example_and_the_data_or_in_neither(example, given):
     message = refusal(transitions(truncated=example).add, steps(2, truncated=given))
-    assert "truncated" in message and "example" in message
+    assert "truncated" in message and "template" in message
 
 
 def test_flat_rows_of_one_environment_are_told_where_the_axis_goes():
@@ -56,7 +56,7 @@ def test_final_obs_on_one_side_only_is_named(in_example, obs):
     one, two = obs(np.zeros(())), obs(np.zeros(2))
     buffer = transitions(obs=one, final_obs=one if in_example else None)
     message = refusal(buffer.add, steps(2, obs=two, final_obs=None if in_example else two))
-    assert "final_obs" in message and "example" in message
+    assert "final_obs" in message and "template" in message
     assert "numeric array" not in message and "lacks step.obs" not in message
 
 

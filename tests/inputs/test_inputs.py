@@ -118,14 +118,14 @@ MISTAKES = {
         items(reward=1.0)
     ),
     "has an unexpected items.done": lambda: buffer().add(items(done=np.zeros(3))),
-    "items is a list of examples.*jnp.stack": lambda: buffer().add([EXAMPLE] * 2),
+    "items is a list of items.*jnp.stack": lambda: buffer().add([EXAMPLE] * 2),
     "lacks items.obs.pixels": lambda: buffer().add(items(obs={})),
     "items.reward: expected numbers, got None": lambda: buffer().add(items(reward=None)),
     r"add takes none, \[n\] or \[time, env\]": lambda: jr.item_buffer(0.0, 4).add(
         np.zeros((1, 1, 1))
     ),
-    "example.name holds strings": lambda: jr.item_buffer({"name": "x"}, 4),
-    "example holds no arrays": lambda: jr.item_buffer({}, 4),
+    "template.name holds strings": lambda: jr.item_buffer({"name": "x"}, 4),
+    "template holds no arrays": lambda: jr.item_buffer({}, 4),
     r"priority: expected a scalar or shape \(3,\), got shape \(1,\)": lambda: buffer().add(
         items(), priority=[1.0]
     ),
@@ -158,8 +158,8 @@ MISTAKES = {
     r"stack of buffers.*jax.vmap": lambda: jax.vmap(buffer, axis_size=2)().add(items()),
     "first argument must be a buffer": lambda: jr.add(items(), buffer()),
     "autoreset must be 'next_step'.*gymnax": lambda: transitions(autoreset=True),
-    "example must be a jaxreplay.Step": lambda: transitions(EXAMPLE),
-    "example.terminated must be a scalar.*one step of one": lambda: transitions(steps(2)),
+    "template must be a jaxreplay.Step": lambda: transitions(EXAMPLE),
+    "template.terminated must be a scalar.*one step of one": lambda: transitions(steps(2)),
     "final_obs is for autoreset='same_step'": lambda: transitions(
         STEP.replace(final_obs=STEP.obs), autoreset="next_step"
     ),

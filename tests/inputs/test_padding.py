@@ -59,7 +59,7 @@ def test_a_bare_array_and_an_empty_list():
 @pytest.mark.parametrize(
     ("state", "message"),
     [
-        (State([1] * 6, []), r"items\[1\].state.text has length 6, but the example allows 5"),
+        (State([1] * 6, []), r"items\[1\].state.text has length 6, but the template allows 5"),
         (State([], [[1], [1, 2, 3]]), r"state.candidates\[1\] has length 3"),
         (State("go north", []), "state.text holds strings.*Tokenize"),
         (State([], ["take", "drop"]), "state.candidates.* holds strings.*Tokenize"),

@@ -40,6 +40,13 @@ def test_the_files_of_every_format_still_load(name):
         assert_close({key: seen[key] for key in wanted}, dict(wanted))
 
 
+def test_a_template_that_is_a_bare_array_still_loads():
+    """Its one leaf has no path, so the manifest spells it in a way of its own."""
+    for like in None, jr.item_buffer(0, 5):
+        buffer = jr.load(FIXTURES / "format2_bare_array", like)
+        assert buffer.peek(2).data.tolist() == [7, 8]
+
+
 def test_format_1_counts_the_rows_ever_written_as_added():
     assert jr.load(FIXTURES / "format1" / "items").added == 4 * 3 * 2
 

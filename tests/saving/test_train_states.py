@@ -77,6 +77,10 @@ def test_the_key_has_the_settings_that_differ_from_the_defaults():
         assert re.fullmatch(rf"{words}_?_[0-9a-f]{{12}}", key_of(make))
 
 
+def test_a_template_that_is_a_bare_array_has_the_key_of_0_4():
+    assert key_of(lambda: jr.item_buffer(0, 5)) == "items_capacity_5__11f045835e3e"
+
+
 def test_long_keys_are_cut_and_still_differ():
     keys = {key_of(lambda x=x: pools("a" * 300, x)) for x in "bc"}
     assert len(keys) == 2 and all(re.fullmatch(r"[A-Za-z0-9_]{1,200}", key) for key in keys)

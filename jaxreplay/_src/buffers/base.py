@@ -159,7 +159,7 @@ class Buffer:
         """Store items or steps. A full buffer evicts, by default its oldest.
 
         Args:
-            items: Shaped like the constructor's `example`, after the batch axes. Items have none,
+            items: Shaped like the constructor's template, after the batch axes. Items have none,
                 `[n]` or `[time, env]`, and are read row by row. Steps have `[env]` or
                 `[time, env]`.
             priority: A scalar or one for each row. Only `Custom` heeds the sign. Without it, or
@@ -535,7 +535,7 @@ class Buffer:
 
         Args:
             index: From a `Batch`.
-            values: Some of the example's leaves, at the same paths, after the index's axes and,
+            values: Some of the template's leaves, at the same paths, after the index's axes and,
                 for windows, `length`. For transitions, a dict with some of `action`, `reward` and
                 `extras`, of the first step alone: the reward is not the n-step sum.
             mask: For each row, or each step of a window. Where false, nothing is written.

@@ -16,7 +16,7 @@ _WRITABLE_FIELDS = "action", "reward", "extras"  # of a `Step`
 
 
 def added(config: Config, items: PyTree, envs: int, on_host: bool) -> tuple[PyTree, Shape]:
-    """What `add` was given for so many `envs`, in the example's dtypes, and its batch axes.
+    """What `add` was given for so many `envs`, in the template's dtypes, and its batch axes.
 
     If `on_host`, which is for a Python loop, the result holds NumPy arrays, and a step of a single
     environment may come without that axis.
@@ -26,7 +26,7 @@ def added(config: Config, items: PyTree, envs: int, on_host: bool) -> tuple[PyTr
         if len(shape) > 2:
             raise ValueError(
                 f"items have batch axes {shape}, but add takes none, [n] or [time, env]. Check "
-                f"the example's shapes, {config.example}, or reshape the items."
+                f"the template's shapes, {config.example}, or reshape the items."
             )
         return items, shape
 
@@ -41,7 +41,7 @@ def added(config: Config, items: PyTree, envs: int, on_host: bool) -> tuple[PyTr
             f"steps have batch axes {shape}, but add takes [env] or [time, env] with "
             f"num_envs={envs}, or as many as `envs` lists. Time comes first; a single "
             f"environment needs its axis too ({repair}); all environments go in one call, not "
-            f"under vmap; and the example must be one step of one environment."
+            f"under vmap; and the template must be one step of one environment."
         )
     return steps, shape
 
@@ -54,12 +54,12 @@ def _check_fields(step: Any, example: Step) -> None:
             continue
         if getattr(step, name) is None:
             raise ValueError(
-                f"step.{name} is None, but the example has one. Pass it in every step, or build "
-                f"the buffer from an example with {name}=None."
+                f"step.{name} is None, but the template has one. Pass it in every step, or build "
+                f"the buffer from a template with {name}=None."
             )
         raise ValueError(
-            f"got an unexpected step.{name}: the example has none. Leave it out, or build the "
-            f"buffer from an example that has one."
+            f"got an unexpected step.{name}: the template has none. Leave it out, or build the "
+            f"buffer from a template that has one."
         )
     if (
         step.truncated is not None
@@ -69,7 +69,7 @@ def _check_fields(step: Any, example: Step) -> None:
         raise ValueError(
             "step.truncated is a scalar, but step.terminated has batch axes; nothing is "
             "broadcast. Pass a flag for each environment or, if the environment has none, "
-            "truncated=None here and in the example."
+            "truncated=None here and in the template."
         )
 
 

@@ -307,7 +307,7 @@ def sharded(
 
     Args:
         constructor: `item_buffer`, `transition_buffer` or `sequence_buffer`.
-        example: As for `constructor`.
+        example: The template, as for `constructor`.
         capacity: The total, rounded up to divide among the shards.
         mesh: The devices.
         axis: If the mesh has several axes, the name of one, or a tuple of names. The buffer is
@@ -323,7 +323,7 @@ def sharded(
     if not callable(constructor):
         raise TypeError(
             "sharded takes a constructor and its arguments, so that the whole buffer is never on "
-            "one device: sharded(jaxreplay.item_buffer, example, capacity, mesh=mesh)."
+            "one device: sharded(jaxreplay.item_buffer, template, capacity, mesh=mesh)."
         )
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must come from jax.make_mesh, got {type(mesh).__name__}.")

@@ -46,7 +46,7 @@ def by_pool(settings: Settings) -> dict[str, Settings]:
 
 
 def leaf_paths(settings: Settings) -> list[str]:
-    """The paths of the leaves of one pool's example, in the order of their numbers."""
+    """The paths of the leaves of one pool's template, in the order of their numbers."""
     count = sum(key.startswith("leaf ") for key in settings)
     return [Leaf.parse(settings[f"leaf {i}"]).path for i in range(count)]
 

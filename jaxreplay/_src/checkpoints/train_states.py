@@ -54,7 +54,7 @@ def _other_key(saved: list[str], wanted: str) -> str:
         )
     if match[1] == wanted.rpartition("_")[0]:
         return (
-            f"the saved buffer differs from this one, {match[1]}, in its example's leaves, in a "
+            f"the saved buffer differs from this one, {match[1]}, in its template's leaves, in a "
             f"setting that this name has no room for, or in the layout of its table, as a TPU's "
             f"does. Restore it where and as it was made. To move it to another kind of device, "
             f"use jaxreplay.save and load."

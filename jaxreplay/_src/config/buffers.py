@@ -41,7 +41,7 @@ class BufferConfig:
         return f"pools-{pool}-" if self.names else ""
 
     def to_json(self) -> Json:
-        """The flat "settings", the examples' "containers" and, for shards, the mesh's "axis"."""
+        """The flat "settings", the templates' "containers" and, for shards, the mesh's "axis"."""
         first, settings = self.pools[0], _settings(self.pools[0])
         if self.names:
             settings = {"storage": "mixture", "pools": list(self.names)}

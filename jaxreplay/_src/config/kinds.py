@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, get_args
 
 from jaxreplay._src.config.samplers import SamplerConfig
 from jaxreplay._src.inputs import arguments
-from jaxreplay._src.inputs.examples import check_final_obs, end_leaves, measured_leaf
 from jaxreplay._src.inputs.options import Align, Evict, Padding, Stacks, autoreset_mode
 from jaxreplay._src.inputs.spec import Spec
+from jaxreplay._src.inputs.templates import check_final_obs, end_leaves, measured_leaf
 from jaxreplay._src.records import Step
 from jaxreplay._src.slots import PriorityFrom
 from jaxreplay._src.xla.sums import ceil_div
@@ -178,7 +178,7 @@ class TransitionConfig(StepConfig):
 
     @functools.cached_property
     def step(self) -> Step:
-        """The example, with abstract leaves."""
+        """The template, with abstract leaves."""
         return self.example.abstract()
 
     @functools.cached_property

@@ -42,8 +42,8 @@ def episodes(
             reset, a pause or `end_episodes` cut short counts as whole, and is truncated.
 
     Example:
-        >>> example = jaxreplay.Step(obs=0, action=0, reward=0.0, terminated=False, truncated=None)
-        >>> buffer = jaxreplay.transition_buffer(example, 8, num_envs=1, autoreset="next_step")
+        >>> template = jaxreplay.Step(obs=0, action=0, reward=0.0, terminated=False, truncated=None)
+        >>> buffer = jaxreplay.transition_buffer(template, 8, num_envs=1, autoreset="next_step")
         >>> for obs, done in (5, False), (6, True), (7, False):
         ...     buffer = buffer.add(jaxreplay.Step([obs], [0], [1.0], [done], None))
         >>> (episode,) = jaxreplay.episodes(buffer)

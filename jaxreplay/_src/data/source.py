@@ -120,7 +120,7 @@ def _matched(survey: Survey, new: Spec) -> list[int | None]:
         raise ValueError(
             "data has discounts, as a terminal before an episode's last step gives, but the target "
             "has no place for them. Pass discount=True to make_buffer or record, or give the "
-            "example a discount. A generator needs 'discounts' in its first episode."
+            "template a discount. A generator needs 'discounts' in its first episode."
         )
     discount = None if new.abstract().discount is None else survey.discount
     own = Spec.of(stored(survey.example).replace(discount=discount))

@@ -85,5 +85,5 @@ def _check_alike(parts: list[Any]) -> None:
         if other != first:
             raise ValueError(
                 f"the buffers' rows cannot be joined: one gives {first}, and another {other}. "
-                f"Give them the same constructor, example and sample_sequence_length."
+                f"Give them the same constructor, template and sample_sequence_length."
             )

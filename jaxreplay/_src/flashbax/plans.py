@@ -168,7 +168,7 @@ class Plan:
         if len(shape) != len(wanted) or (has_envs and shape[0] != envs):
             raise ValueError(
                 f"batch has the leading axes {list(shape)}, but this buffer adds "
-                f"[{', '.join(map(str, wanted))}]. Environments come before time, and the example "
+                f"[{', '.join(map(str, wanted))}]. Environments come before time, and the template "
                 f"that init got must be one step of one environment. Reshape the batch, or change "
                 f"the constructor's add_batch_size, add_batches or add_sequences."
             )

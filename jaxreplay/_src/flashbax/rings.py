@@ -24,7 +24,7 @@ def get_tree_shape_prefix(tree: PyTree, n_axes: int = 1) -> Shape:
 
 
 def step_of(experience: PyTree) -> PyTree:
-    """One step of one environment, as an abstract example."""
+    """One step of one environment, as an abstract template."""
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[2:], x.dtype), experience)
 
 

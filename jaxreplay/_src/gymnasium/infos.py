@@ -161,6 +161,6 @@ def _checked(values: list[Any], leaf: Any, name: str) -> Any:
     array = cast(values, leaf.dtype, name)
     if array.shape[1:] != leaf.shape:
         raise ValueError(
-            f"{name} has shape {array.shape[1:]}, but its example in extras has {leaf.shape}."
+            f"{name} has shape {array.shape[1:]}, but its template in extras has {leaf.shape}."
         )
     return array

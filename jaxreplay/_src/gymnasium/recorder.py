@@ -190,8 +190,8 @@ class Recorder:
         shapes = jax.tree.map(np.shape, reward, is_leaf=lambda x: isinstance(x, list))
         raise ValueError(
             f"the environment gave a reward of shape {shapes}, which is not one "
-            f"{self._reward.abstract()} for each environment. Give record or make_buffer an "
-            f"example of one environment's reward, as in reward=np.zeros(2)."
+            f"{self._reward.abstract()} for each environment. Give record or make_buffer a "
+            f"template of one environment's reward, as in reward=np.zeros(2)."
         )
 
     def _copied(self, obs: Any) -> PyTree:

@@ -75,12 +75,12 @@ def typed(x: np.ndarray, dtype: DType, name: str) -> np.ndarray:
 def _refusal(source: DType, dtype: DType, is_python: bool) -> str:
     """Why no values may be cast so, as the end of a sentence. Empty if some may."""
     if is_key(source) or is_key(dtype):
-        return ". Use the example's kind of key."
+        return ". Use the template's kind of key."
     if dtype == np.bool_:
         return ""
     if _kind(source) > _kind(dtype):
         return (
-            f", and the cast would truncate. If the example's dtype is wrong, build the buffer "
+            f", and the cast would truncate. If the template's dtype is wrong, build the buffer "
             f"from a {source} one; otherwise round and call .astype('{dtype}') yourself."
         )
     if _kind(dtype) != _INTEGRAL or np.can_cast(source, dtype):
@@ -90,7 +90,7 @@ def _refusal(source: DType, dtype: DType, is_python: bool) -> str:
         return ""
     return (
         f", and the cast could wrap around. If the values fit, call .astype('{dtype}') yourself; "
-        f"otherwise build the buffer from a {source} example."
+        f"otherwise build the buffer from a {source} template."
     )
 
 

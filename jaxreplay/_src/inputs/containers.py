@@ -1,4 +1,4 @@
-"""An example's containers as JSON, so that `load` can rebuild them without running any code.
+"""A template's containers as JSON, so that `load` can rebuild them without running any code.
 
 A leaf is its number, None is null, and a container is `{"dict": [[key, child], ...]}`,
 `{"list": [...]}` or `{"tuple": [...]}`. Any other container is described as a dict.

@@ -1,4 +1,4 @@
-"""Brings variable-length data to an example's fixed shapes, on the host."""
+"""Brings variable-length data to a template's fixed shapes, on the host."""
 
 from typing import Any
 
@@ -10,10 +10,10 @@ from jaxreplay._src.records import PyTree
 
 
 def pad(example: PyTree, items: PyTree, *, fill: Any = 0) -> tuple[PyTree, PyTree]:
-    """Pad an item, or a list of items, to the example's shapes.
+    """Pad an item, or a list of items, to the template's shapes.
 
     Args:
-        example: As given to the buffer. Its shapes are the largest allowed.
+        example: The template, as given to the buffer. Its shapes are the largest allowed.
         items: One item, whose leaves are arrays or nested lists, or a list of such items.
         fill: The padding value, which must fit every padded leaf. A bool leaf takes `bool(fill)`.
 
@@ -23,15 +23,15 @@ def pad(example: PyTree, items: PyTree, *, fill: Any = 0) -> tuple[PyTree, PyTre
         with more has a tuple: how many rows, then the length of each row, and so on.
 
     Example:
-        >>> example = {"tokens": np.zeros(4, int), "choices": np.zeros((3, 2), int)}
-        >>> item, lengths = jaxreplay.pad(example, {"tokens": [7, 8], "choices": [[1], [2, 3]]})
+        >>> template = {"tokens": np.zeros(4, int), "choices": np.zeros((3, 2), int)}
+        >>> item, lengths = jaxreplay.pad(template, {"tokens": [7, 8], "choices": [[1], [2, 3]]})
         >>> item["tokens"].tolist(), item["choices"].tolist()
         ([7, 8, 0, 0], [[1, 0], [2, 3], [0, 0]])
         >>> int(lengths["tokens"]), [x.tolist() for x in lengths["choices"]]
         (2, [2, [1, 2, 0]])
     """
     if isinstance(example, list):
-        raise TypeError("an example that is a list is like a list of items. Make it a tuple.")
+        raise TypeError("a template that is a list is like a list of items. Make it a tuple.")
     spec = Spec.of(example)
     many = isinstance(items, list)
     if many and spec.structure.num_nodes == 1:  # a bare array's value may itself be a list
@@ -63,7 +63,7 @@ def _fill(fill: Any, leaf: Leaf) -> Any:
         fill = int(number.item().real)  # 0.0 and -1.0 suit integers too
     if leaf.dtype == np.bool_:
         return bool(fill)
-    return cast(fill, leaf.dtype, f"fill, for {label('example', leaf.path)}")
+    return cast(fill, leaf.dtype, f"fill, for {label('template', leaf.path)}")
 
 
 def _nesting(value: Any) -> int:
@@ -89,8 +89,8 @@ def _place(
         return
     if len(value) > leaf.shape[axis]:
         raise ValueError(
-            f"{name} has length {len(value)}, but the example allows {leaf.shape[axis]}. Shorten "
-            f"it, or build the buffer from a longer example."
+            f"{name} has length {len(value)}, but the template allows {leaf.shape[axis]}. Shorten "
+            f"it, or build the buffer from a longer template."
         )
     sizes[axis][at] = len(value)
     if axes_left > 1:

@@ -1,4 +1,4 @@
-"""The structure, shapes and dtypes of an example, and the checking of data against them."""
+"""The structure, shapes and dtypes of a template, and the checking of data against them."""
 
 import dataclasses
 import math
@@ -13,12 +13,12 @@ from jaxreplay._src.inputs.casts import DType, as_array, cast, fetched
 from jaxreplay._src.records import PyTree
 
 Shape = tuple[int, ...]
-_WHOLE = "the example"  # in place of an empty path
+_WHOLE = "the example"  # An empty path, as users' checkpoints spell it. Never reword it.
 _KEYS = {"key<fry>": "threefry2x32", "key<rbg>": "rbg", "key<urbg>": "unsafe_rbg"}
 
 
 class Leaf(NamedTuple):
-    path: str  # such as "obs.pixels"; empty if the example is a bare array
+    path: str  # such as "obs.pixels"; empty if the template is a bare array
     shape: Shape
     dtype: DType
 
@@ -54,14 +54,14 @@ def label(root: str, path: str) -> str:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Spec:
-    """Describes one example. Hashable, so that it can be a static field."""
+    """Describes one template. Hashable, so that it can be a static field."""
 
     structure: Any
     leaves: tuple[Leaf, ...]
     apart: tuple[str, ...] = ()  # for a table: the paths that are often read without the others
 
     @classmethod
-    def of(cls, example: PyTree, name: str = "example") -> "Spec":
+    def of(cls, example: PyTree, name: str = "template") -> "Spec":
         leaves = []
         for path, value in named_leaves(example):
             if not isinstance(value, jax.ShapeDtypeStruct):
@@ -104,14 +104,14 @@ class Spec:
         return found
 
     def flatten(self, tree: PyTree, name: str) -> list[Any]:
-        """What `tree` holds at each of the example's leaves."""
+        """What `tree` holds at each of the template's leaves."""
         try:
             return self.structure.flatten_up_to(tree)
         except (ValueError, TypeError):
             came = [path for path, _ in named_leaves(tree)]
         if isinstance(tree, list) and tree and jax.tree.structure(tree[0]) == self.structure:
             raise ValueError(
-                f"{name} is a list of examples, but must be one pytree with batch axes. Stack "
+                f"{name} is a list of items, but must be one pytree with batch axes. Stack "
                 f"them: jax.tree.map(lambda *xs: jnp.stack(xs), *{name})."
             )
         missing = [x.path for x in self.leaves if x.path not in came]
@@ -119,13 +119,13 @@ class Spec:
         faults = [f"lacks {label(name, path)}" for path in missing]
         faults += [f"has an unexpected {label(name, path)}" for path in extra]
         raise ValueError(
-            f"{name} does not have the example's structure: it "
+            f"{name} does not have the template's structure: it "
             f"{', '.join(faults[:6]) or 'uses other containers'}. Expected {self.structure}, got "
-            f"{jax.tree.structure(tree)}. Build the example as you build the data."
+            f"{jax.tree.structure(tree)}. Build the template as you build the data."
         )
 
     def conform(self, tree: PyTree, name: str, on_host: bool = False) -> tuple[PyTree, Shape]:
-        """`tree` in the example's dtypes, and the leading axes that all its leaves share."""
+        """`tree` in the template's dtypes, and the leading axes that all its leaves share."""
         arrays, leading = [], {}
         for leaf, value in zip(self.leaves, self.flatten(tree, name), strict=True):
             where = label(name, leaf.path)
@@ -134,7 +134,7 @@ class Spec:
             if rank < 0 or array.shape[rank:] != leaf.shape:
                 raise ValueError(
                     f"{where}: expected shape {leaf.shape} after any batch axes, got "
-                    f"{array.shape}. The example must be a single one, without batch axes, and "
+                    f"{array.shape}. The template must be a single one, without batch axes, and "
                     f"nothing is broadcast. For variable lengths, see jaxreplay.pad."
                 )
             arrays.append(array)
@@ -144,6 +144,6 @@ class Spec:
             if axes != batch:
                 raise ValueError(
                     f"{where} has batch axes {axes}, but {first} has {batch}. Every leaf needs "
-                    f"the same axes before the example's shape; nothing is broadcast."
+                    f"the same axes before the template's shape; nothing is broadcast."
                 )
         return self.unflatten(arrays), batch

@@ -90,7 +90,7 @@ class ReplayMemory:
         if not callable(make):
             raise TypeError(
                 f"ReplayMemory takes a constructor and its arguments, as in ReplayMemory(jaxreplay."
-                f"item_buffer, example, capacity), got {type(make).__name__}. To start from a "
+                f"item_buffer, template, capacity), got {type(make).__name__}. To start from a "
                 f"buffer that you have, pass `lambda: buffer`."
             )
         self._stream, self._drawn = draws.stream_of(seed), 0

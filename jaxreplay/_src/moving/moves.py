@@ -375,5 +375,5 @@ def matched(old: Spec, new: Spec) -> list[int]:
                 f"has {leaf.shape}."
             )
     if left := [label("source", path) for path in paths if path is not None]:
-        raise ValueError(f"the target has no place for {', '.join(left)}. Add it to its example.")
+        raise ValueError(f"the target has no place for {', '.join(left)}. Add it to its template.")
     return positions

@@ -34,7 +34,7 @@ _FLOAT, _WORD = np.dtype(np.float32), np.dtype(np.uint32)
 class Part(NamedTuple):
     """A leaf, as `bits.plain` gives it."""
 
-    leaf: int  # its position in the example
+    leaf: int  # its position in the template
     shape: Shape
     dtype: DType
 

@@ -1,4 +1,4 @@
-"""Checks of the examples that buffers are built from."""
+"""Checks of the templates that buffers are built from."""
 
 from typing import Any
 
@@ -12,24 +12,24 @@ from jaxreplay._src.xla.dtypes import is_key
 
 
 def step_spec(example: Any) -> Spec:
-    """The example's spec, with flags as bool, and rewards and discounts as floats."""
+    """The template's spec, with flags as bool, and rewards and discounts as floats."""
     if not isinstance(example, Step):
-        raise TypeError(f"example must be a jaxreplay.Step, got {type(example).__name__}.")
+        raise TypeError(f"the template must be a jaxreplay.Step, got {type(example).__name__}.")
     step = Spec.of(example).abstract()
     for name in ("terminated",) if step.truncated is None else ("terminated", "truncated"):
         if getattr(getattr(step, name), "shape", None) != ():
             raise ValueError(
-                f"example.{name} must be a scalar, got {getattr(step, name)}. The example is one "
+                f"template.{name} must be a scalar, got {getattr(step, name)}. The template is one "
                 f"step of one environment: if it has a batch axis, try jax.tree.map(lambda x: "
                 f"x[0], step). With several agents, the flag is the whole episode's, and "
                 f"Step.discount, 0 for an agent that is done, ends each one's return."
             )
     if not jax.tree.leaves(step.reward):
-        raise TypeError(f"example.reward must hold numbers, got {step.reward}.")
+        raise TypeError(f"template.reward must hold numbers, got {step.reward}.")
     if step.discount is not None and _shapes(step.discount) not in ((), _shapes(step.reward)):
         raise ValueError(
-            f"example.discount must be a scalar or shaped like the reward, {_shapes(step.reward)}, "
-            f"got {_shapes(step.discount)}."
+            f"template.discount must be a scalar or shaped like the reward, "
+            f"{_shapes(step.reward)}, got {_shapes(step.discount)}."
         )
 
     def typed(tree: PyTree, dtype: Any, *kept: Any) -> PyTree:
@@ -52,12 +52,12 @@ def _shapes(tree: PyTree) -> PyTree:
 
 
 def check_final_obs(step: Step, autoreset: Autoreset, keep_final_obs: bool) -> None:
-    obs = Spec.of(step.obs, "example.obs")
+    obs = Spec.of(step.obs, "template.obs")
     if step.final_obs is None:
         if autoreset == "manual" or (keep_final_obs and autoreset == "same_step"):
             option = "autoreset='manual'" if autoreset == "manual" else "keep_final_obs=True"
             raise ValueError(
-                f"{option} needs final_obs, in the example and in every step: the observation "
+                f"{option} needs final_obs, in the template and in every step: the observation "
                 f"that followed the action, before any reset."
             )
     elif autoreset == "next_step":
@@ -66,8 +66,8 @@ def check_final_obs(step: Step, autoreset: Autoreset, keep_final_obs: bool) -> N
             "observation arrives as the next step's obs, so leave it out. If you call reset "
             "yourself, as with plain gym.make, the mode is 'manual'."
         )
-    elif (final := Spec.of(step.final_obs, "example.final_obs")) != obs:
-        raise ValueError(f"example.final_obs must match obs: {final} is not {obs}.")
+    elif (final := Spec.of(step.final_obs, "template.final_obs")) != obs:
+        raise ValueError(f"template.final_obs must match obs: {final} is not {obs}.")
 
 
 def end_leaves(spec: Spec, episode_end: Any) -> tuple[int, ...]:

@@ -133,6 +133,38 @@ def test_td_mpc2_and_r2d2(mesh):
     )
 
 
+def test_retrace_and_counting_replays(mesh):
+    steps = STEPS.replace(action=IDS % 2, extras={"chance": 0.2 + IDS % 4 / 5, "replays": 0 * IDS})
+
+    def learn(buffer, batch):
+        q, policy = lambda obs: obs[..., None] * np.float32([1, -1]), lambda obs: q(0 * obs) + 0.5
+        targets = recipes.retrace_targets(buffer, batch.index, q, policy, 0.9)
+        return targets, whole(recipes.counted(buffer, batch.index))
+
+    assert_agree(twins(mesh, jr.transition_buffer, steps, autoreset="manual", n_step=3), learn)
+
+
+def test_alphazero(mesh):
+    turns = STEPS.replace(reward=ONES * LAST, discount=-ONES)
+    one, two = twins(mesh, recipes.game_buffer, turns, longest_game=7)
+    assert_close(*jax.device_get((whole(one), whole(two))))
+    assert_agree((one, two), lambda buffer, batch: buffer.get(batch.index).data)
+
+
+def test_many_tasks(mesh):
+    buffers = recipes.task_buffers(lambda: jr.sharded(jr.item_buffer, 0, 4, mesh=mesh), 3)
+    buffers = jax.jit(jax.vmap(jr.add))(buffers, np.arange(12).reshape(3, 4))
+    drawn = np.array(jax.jit(recipes.from_every_task, static_argnums=2)(buffers, KEY, 512).data)
+    assert (drawn // 4 == np.arange(3)[:, None]).all()
+    assert_frequencies(drawn % 4, [0.25] * 4)
+
+
+def test_priorities_in_log_space(mesh):
+    buffers = twins(mesh, jr.sequence_buffer, IDS[:1], length=1, sampler=recipes.IN_LOG_SPACE)
+    buffers = [x.add(IDS[1:], priority=IDS[1:] / 10 + 5000) for x in buffers]
+    assert_agree(buffers, lambda buffer, _: whole(recipes.rescaled(buffer)))
+
+
 def test_hindsight_and_geometric_goals(mesh):
     kind, page = ALL["goals"], {"jax": jax, "jnp": jnp}
     exec(python_blocks(ROOT / "docs" / "reach_goals.md")[-1].partition("\n\n")[0], page)

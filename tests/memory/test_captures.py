@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 
 import chex
 import jax
@@ -11,9 +12,23 @@ import pytest
 from jax.experimental import checkify
 
 import jaxreplay as jr
+from jaxreplay._src.memory import captures
 from tests.memory.support import STORES, compilations
 from tests.memory.test_memory import filled, ids
 from tests.support.meshes import make_mesh
+
+
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    """It stands still unless a test moves it. Each look at it takes `tick` seconds."""
+    clock = types.SimpleNamespace(now=0.0, tick=0.0)
+
+    def monotonic():
+        clock.now += clock.tick
+        return clock.now
+
+    monkeypatch.setattr(captures, "monotonic", monotonic)
+    return clock
 
 
 @dataclasses.dataclass
@@ -54,6 +69,20 @@ def test_a_captured_value_that_changes_is_an_error_and_is_never_adopted(method, 
         with pytest.raises(ValueError, match=r"step has captured.*in `state`"):
             memory.train(getattr(agent, method), 0.0, size)
     assert filled().train(getattr(agent, method), 0.0, 4)[0] == np.sum(agent.target)
+
+
+@pytest.mark.parametrize(("trace_takes", "wait"), [(0.0, 1.0), (0.5, 50.0)])
+def test_a_change_late_in_a_run_is_seen_before_the_calls_double(trace_takes, wait, clock):
+    memory, agent, clock.tick = filled(), Agent(1.0), trace_takes
+    for _ in range(64):
+        memory.train(agent.learn, 0.0, 4)
+    agent.target = 5.0
+    clock.now += 0.9 * wait
+    memory.train(agent.learn, 0.0, 4)  # too soon for another trace
+    clock.now += 0.2 * wait
+    for _ in range(2):
+        with pytest.raises(ValueError, match="step has captured"):
+            memory.train(agent.learn, 0.0, 4)
 
 
 def test_a_change_is_seen_though_the_state_needs_another_program():

@@ -1,7 +1,8 @@
 """The user's steps and transforms: which of their values are traced, and which are captured.
 
 A compiled function keeps the first value of whatever it captured. So each function is traced again
-at its calls 2, 4, 8 and so on, and a trace that differs from the first is an error.
+at its calls 2, 4, 8 and so on, and also by the clock. A trace that differs from the first is an
+error.
 """
 
 import dataclasses
@@ -10,6 +11,7 @@ import hashlib
 import math
 import types
 from collections.abc import Callable, Hashable, Iterator
+from time import monotonic
 from typing import Any
 
 import jax
@@ -20,6 +22,8 @@ from jax import Array
 from jaxreplay._src.xla.dtypes import key_bits
 
 _MOST_FUNCTIONS = 64  # that a memory remembers
+_LEAST_WAIT = 1.0  # in seconds, between the traces that the clock calls for
+_WAIT_FACTOR = 100  # A wait is this many times its trace's time, so those cost a run at most 1%.
 _PARTIALS = functools.partial, jax.tree_util.Partial
 _JITTED = type(jax.jit(abs))
 
@@ -32,6 +36,7 @@ class Watched:
         self.arrays: list[Any] = []  # that it was last passed with, if it is a partial
         self.programs: dict[Hashable, Any] = {}  # that have been compiled from it
         self._known, self._key, self._name, self._calls = known, key, name, 0
+        self._due_at = math.inf  # the time of the next check
         self._inputs: Any = None  # the types and the structure of its first call's arguments
         # Another setting of JAX's, such as the precision, rightly gives another trace. `jit` runs
         # this once under each, just as it compiles the function anew.
@@ -60,8 +65,8 @@ class Watched:
 
     @property
     def is_due(self) -> bool:
-        """Whether the next call's number is a power of 2."""
-        return self._calls & (self._calls + 1) == 0
+        """Whether the next call's number is a power of 2, or the last check was long ago."""
+        return self._calls & (self._calls + 1) == 0 or monotonic() > self._due_at
 
     def change(self) -> tuple[str, str] | None:
         """The first difference between an earlier trace and a new one, if there is any."""
@@ -81,6 +86,7 @@ class Watched:
 
     def check(self) -> None:
         """Raise if the function has captured a value that is no longer what it was."""
+        start = monotonic()
         if change := self.change():
             old, new = change
             detail = f" ({old} is now {new})" if "=" in old and "=" in new else ""
@@ -91,6 +97,8 @@ class Watched:
                 f"functools.partial({self._name}, value=array), which compiles nothing. If you "
                 f"have changed the code, define {self._name} again."
             )
+        end = monotonic()
+        self._due_at = end + max(_LEAST_WAIT, _WAIT_FACTOR * (end - start))
 
     def _trace(self) -> list[str]:
         inputs, structure = self._inputs

@@ -210,7 +210,7 @@ class ReplayMemory:
         `transform` is a pure `(buffer, batch, key) -> batch`, which is compiled with the draw, such
         as `functools.partial(jaxreplay.hindsight, reward_fn=reached)`. Pass it what changes as a
         partial's JAX arrays or NumPy arrays of floats, whose new values compile nothing. If a value
-        that it has captured changes, that is an error by the time that its calls have doubled.
+        that it has captured changes, that is an error at the next check, usually within seconds.
 
         A new batch size or function compiles again, and so does a new number or integer NumPy array
         in a partial.

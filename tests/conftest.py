@@ -32,6 +32,9 @@ if OLD_EMITTERS and "--xla_backend_optimization_level=0" in os.environ.get("XLA_
 # Tracing makes millions of objects that stay alive, which Python would keep looking through.
 gc.set_threshold(100_000)
 
+# Lowering would otherwise give every operation its whole traceback, which no test reads.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
@@ -45,6 +48,11 @@ def pytest_collection_modifyitems(items):
             if item.function in seen:
                 item.add_marker("slow")
             seen.add(item.function)
+
+
+def pytest_sessionfinish():
+    """Spares pytest and Python their last searches for garbage, through gigabytes of traces."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,8 @@ from tests.support.pages import ROOT
         pytest.param("--engine ray --crash-at 2000", marks=pytest.mark.ray),
     ],
 )
-def test_apex_solves_cartpole(options, request):
+def test_apex_solves_cartpole(options, request, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)  # A run this long repays LLVM's optimizations.
     if "ray" in options:
         request.getfixturevalue("on_loopback")
     command = [sys.executable, ROOT / "examples" / "apex.py", *options.split()]

@@ -3,14 +3,34 @@
 import pytest
 
 import jaxreplay as jr
-from tests.support.driver import follow_the_model
-from tests.support.kinds import SAMPLERS, STORAGES, Items, Sequences, Transitions, every, these
+from tests.support.driver import STORAGE_ONLY, follow_the_model
+from tests.support.kinds import ALL, SAMPLERS, STORAGES, Items, Sequences, Transitions, every, these
 from tests.support.spellings import enable_x64
+
+# Each kind takes the operations that need no sampler under this one, and skips them under others.
+WHOLE = {
+    ALL[kind]: SAMPLERS[sampler]
+    for kind, sampler in [
+        ("items", "rank"),
+        ("transitions", "proportional"),
+        ("sequences", "uniform"),
+        ("mixture", "proportional"),
+        ("mixed_transitions", "stored"),
+        ("mixed_sequences", "rank"),
+        ("sharded_items", "rank"),
+        ("sharded_transitions", "recent"),
+        ("sharded_sequences", "stored"),
+    ]
+}
+
+
+def skipped(kind, sampler):
+    return () if sampler is WHOLE[kind] else STORAGE_ONLY
 
 
 @every(portable=True)
 def test_every_storage_and_sampler(kind, sampler, strict):
-    follow_the_model(kind, sampler)
+    follow_the_model(kind, sampler, without=skipped(kind, sampler))
 
 
 @these(
@@ -34,7 +54,7 @@ def test_every_storage_and_sampler(kind, sampler, strict):
 @pytest.mark.first_is_quick
 def test_mixtures_and_shards(kind, sampler, strict):
     normalize = "batch" if isinstance(sampler, jr.Uniform | jr.RankBased) else "buffer"
-    follow_the_model(kind, sampler, normalize=normalize)
+    follow_the_model(kind, sampler, without=skipped(kind, sampler), normalize=normalize)
 
 
 @these(

@@ -37,9 +37,9 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def steps(start, stop):
-    t = jnp.arange(start, stop)[None] + jnp.array([[0], [100]])
-    obs = {"pixels": jnp.stack([t, t], -1).astype(jnp.uint8), "seen": t % 2 == 0}
-    return Timestep(obs | {"half": t.astype(jnp.bfloat16)}, jnp.zeros(t.shape))
+    t = np.arange(start, stop)[None] + np.array([[0], [100]])
+    obs = {"pixels": np.stack([t, t], -1).astype(np.uint8), "seen": t % 2 == 0}
+    return jax.device_put(Timestep(obs | {"half": t.astype(jnp.bfloat16)}, np.zeros(t.shape)))
 
 
 def start(library=fbx, vault_type=Vault, **options):

@@ -50,8 +50,10 @@ def test_sac_saves_when_it_is_preempted(sac, tmp_path):
 
 
 @pytest.mark.slow
-def test_sac_learns(sac):
-    assert int(re.findall(r"return (-\d+)", sac())[-1]) > -200
+def test_sac_learns(tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)  # A run this long repays LLVM's optimizations.
+    output = subprocess.check_output([sys.executable, SAC, f"--folder={tmp_path}"], text=True)
+    assert int(re.findall(r"return (-\d+)", output)[-1]) > -200
 
 
 def test_sac_has_few_lines_about_replay():

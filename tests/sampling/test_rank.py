@@ -10,6 +10,7 @@ from jaxreplay._src.structures.noise import Noise
 from jaxreplay._src.structures.power_law import PowerLaw
 from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import keys, many
+from tests.support.hlo import optimized
 from tests.support.items import contents, holding
 from tests.support.model import power_law
 
@@ -50,7 +51,7 @@ def test_segments_have_near_equal_probability():
     np.testing.assert_allclose(probability * width, np.full(16, 1 / 16), rtol=0.05)
 
 
-@jax.jit
+@optimized
 def draw_ranks(alpha, size):
     law = PowerLaw(alpha, size, 2**24)
     return jax.vmap(lambda key: law.draw(Noise.of(key, 1), None))(keys(2**20)).ravel()
@@ -79,7 +80,7 @@ def test_the_deepest_of_a_million_ranks():
 
     # Each of the deepest ranks on its own: too coarse a draw would skip some and double others.
     law = PowerLaw(jnp.float32(0.7), jnp.int32(n), n)
-    draw = jax.jit(jax.vmap(lambda key: law.draw(Noise.of(key, 1), None)))
+    draw = optimized(jax.vmap(lambda key: law.draw(Noise.of(key, 1), None)))
     counts = sum(np.bincount(draw(keys(2**22, i)).ravel(), minlength=n) for i in range(4))
     expected = wanted[n // 2 :] * 2**24
     dispersion = ((counts[n // 2 :] - expected) ** 2 / expected).mean()

@@ -60,7 +60,13 @@ def test_format_1_windows_of_one_step_learn_where_episodes_start():
     assert sorted(starts.tolist()) == [4, 10, 13]
 
 
-@pytest.mark.parametrize("name", CASES)
+# One case for each way in which `load` recomputes floats
+RECOMPUTED = "transitions", "mixture", "vmapped", "sharded", "blend", "custom"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.rounding] * (x in RECOMPUTED)) for x in CASES]
+)
 @pytest.mark.slow
 def test_a_resumed_run_is_bit_identical(name, tmp_path):
     kind, _, envs = CASES[name]
@@ -90,6 +96,7 @@ def test_a_resumed_run_is_bit_identical(name, tmp_path):
     chex.assert_trees_all_equal(*(run(b, batches[-1].index, 2)[1] for b in (loaded, buffer)))
 
 
+@pytest.mark.rounding
 def test_a_deep_tree_is_rebuilt_to_the_bit(tmp_path):
     rng = np.random.default_rng(0)
     buffer = holding(rng.random(100_000), 100_003, jr.Proportional())

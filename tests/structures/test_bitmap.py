@@ -20,12 +20,13 @@ def test_ranks_and_selections_after_removals(size, platform):
     def answers(n, gone, flags, positions):
         first = Bitmap.first(n, size).remove(gone)
         queries = first.has(positions), first.rank(positions), first.select(positions)
-        return first, Bitmap.of(flags), first.scan(size), queries
+        made = Bitmap.of(flags)
+        return first, made, (first.scan(size), made.scan(size)), queries
 
-    first, made, scanned, (has, rank, selected) = answers(
+    first, made, scans, (has, rank, selected) = answers(
         np.int32(n), np.append(gone, np.int32(NOWHERE)), flags, positions
     )
     np.testing.assert_array_equal(first.words, made.words)
-    for got in scanned, (has, rank), made.scan(size):
+    for got in *scans, (has, rank):
         np.testing.assert_array_equal(got, (flags, ranks))
     np.testing.assert_array_equal(selected[: flags.sum()], positions[flags])

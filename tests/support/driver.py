@@ -27,6 +27,9 @@ BATCH = 8
 ROWS = 48
 READS = ["get", "epoch", "age", "index_of", "contents", "stats", "index_at", "states"]
 EPISODE_READS = ["ahead", "hindsight", "episode_starts", "around", "shift"]
+# No sampler takes part in these, beyond a `get`. Each is a program to compile for every buffer.
+STORAGE_ONLY = ["age", "index_of", "index_at", "contents", *EPISODE_READS]
+STORAGE_ONLY += ["rewrite", "accumulate", "write_back", "map_data"]
 
 
 def stack(trees):
@@ -564,9 +567,9 @@ class Run:
             assert_close(after[id].data, before[id].data)
 
 
-def follow_the_model(kind, sampler, *, examples=5, operations=None, **options):
-    """Run `examples` random programs of `operations`, by default all that `kind` supports."""
-    names = operations or operations_of(kind, sampler)
+def follow_the_model(kind, sampler, *, examples=5, without=(), **options):
+    """Run `examples` random programs of the operations that `kind` supports."""
+    names = [name for name in operations_of(kind, sampler) if name not in without]
 
     @settings(max_examples=examples, phases=[Phase.generate])
     @given(st.integers(0, 2**32), st.lists(st.sampled_from(names), max_size=10))

@@ -20,6 +20,11 @@ def compiled(function, *args, **jit_options):
     return jax.jit(function, **jit_options).lower(*args).compile(options)
 
 
+def optimized(function):
+    """`jax.jit` with LLVM's optimizations, for a program that runs longer than it compiles."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 3})
+
+
 def compile_loop(kind, make, order, members=()):
     def loop(buffer, steps, keys):
         return lax.scan(lambda b, xs: order(kind, b, *xs), buffer, (steps, keys))

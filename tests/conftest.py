@@ -6,6 +6,7 @@ import hypothesis
 import jax
 import pytest
 
+from jaxreplay._src.xla import indexing
 from tests.support.spellings import OLD_EMITTERS, SOUND_CACHE
 
 # Before any array exists. The tests of sharding use these even when there is an accelerator.
@@ -74,6 +75,14 @@ def platform(request, monkeypatch):
     def choose(*args, default, **others):
         return others.get(request.param, default)(*args)
 
+    def scatter_backwards(array, index, values, *args, **options):
+        axes = range(index.ndim - 1)
+        return jax.lax.scatter(
+            array, *(jax.lax.rev(x, axes) for x in (index, values)), *args, **options
+        )
+
+    # Of two writes to one place, a CPU always keeps the later. An accelerator may keep either.
+    monkeypatch.setattr(indexing.put, "__defaults__", (scatter_backwards,))
     monkeypatch.setattr(jax.lax, "platform_dependent", choose)
     monkeypatch.setattr(jax, "default_backend", lambda: request.param)  # It lays tables out.
     # JAX keeps traces apart by this setting, which a CPU ignores.

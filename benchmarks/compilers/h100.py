@@ -47,7 +47,7 @@ LAUNCHES = {
     "transitions, no replacement": 23,
     "sequences, no replacement": 19,
     "items, proportional": 30,
-    "transitions, proportional": 39,
+    "transitions, proportional": 38,
     "sequences, proportional": 35,
     "items, rank": 134,
     "transitions, rank": 144,

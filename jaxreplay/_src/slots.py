@@ -32,8 +32,7 @@ class Changes(NamedTuple):
 
     closed: Array | None = None  # int32[]: slots that were open, and whose example is gone
     opened: Array | None = None  # int32[]: slots with a newly drawable example, oldest first
-    reused: bool = False  # whether every closed slot is among the opened ones
-    disjoint: bool = False  # whether no closed slot is among the opened ones
+    vacated: Array | None = None  # int32[]: the closed slots that stay closed; None if none can
     delay: Delay | None = None  # None if the opened slots are the inputs, in order
     lanes: Array | None = None  # int32[lanes]: the lanes that were written, unless that is all
     opened_before: Array | None = None  # int32[lanes]: their `Population.opened` before the write

@@ -10,7 +10,7 @@ from jaxreplay._src.xla.fusion import by_platform
 from tests.support.checks import assert_close, assert_frequencies
 from tests.support.draws import many
 from tests.support.driver import follow_the_model
-from tests.support.kinds import these
+from tests.support.kinds import ENVS, SAMPLERS, Sequences, Transitions, these
 from tests.support.model import power_law
 
 accelerators = pytest.mark.parametrize("platform", ["cuda", "tpu"], indirect=True)
@@ -55,6 +55,23 @@ def test_frequencies_in_a_deep_tree(sampler, platform):
     assert_close(batches.probability[drawn < 40], wanted[drawn[drawn < 40]])
     for column in drawn.T[::33]:
         assert_frequencies(column, wanted)
+
+
+@pytest.mark.parametrize("platform", ["cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("kind", "sampler", "time"),
+    [
+        (Transitions(final_obs=False, n_step=1, stack=None), "proportional", 1),
+        (Sequences(3, 2, rows=12), "custom", 6),
+    ],
+    ids=["a terminal step", "a rollout of windows"],
+)
+def test_a_slot_that_one_add_closes_and_opens_keeps_its_mass(kind, sampler, time, platform):
+    rng, buffer = np.random.default_rng(0), kind.make(SAMPLERS[sampler])
+    for _ in range(100):
+        buffer = buffer.add(kind.inputs(rng, (time, ENVS)))
+        held = jax.device_get(buffer.get(buffer.index_of(np.arange(buffer.capacity))))
+        assert_close(held.probability, held.valid / max(held.valid.sum(), 1))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.uint32])

@@ -177,7 +177,8 @@ class Core(struct.PyTreeNode):
         return self.replace(layout=self.layout.clear(where), selector=self.selector.clear(where))
 
     def drop_oldest(self, oldest: Index) -> Self:
-        selector = self.selector.apply_changes(Changes(closed=self._open_slots(oldest)), None)
+        slots = self._open_slots(oldest)
+        selector = self.selector.apply_changes(Changes(closed=slots, vacated=slots), None)
         return self.replace(layout=self.layout.drop_oldest(oldest.slot.size), selector=selector)
 
     def after(self, reads: PyTree) -> Self:

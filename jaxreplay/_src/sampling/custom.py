@@ -164,9 +164,7 @@ class CustomSelector(ByMass):
         return self._mass_of(self._first_states(priorities, states))[0]
 
     def assign(self, slots: Array, priorities: Array, states: PyTree) -> Self:
-        return self._open(
-            Changes(slots, slots, reused=True), self._first_states(priorities, states)
-        )
+        return self._open(Changes(slots, slots), self._first_states(priorities, states))
 
     def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
         if changes.opened is None or priorities is None:
@@ -188,7 +186,7 @@ class CustomSelector(ByMass):
         writes = leaf_writes(changes, masses)
         if changes.closed is None:
             return self.replace(masses=self.masses.set(writes))
-        tree, old = self.masses.exchange(changes.closed, writes, changes.disjoint)
+        tree, old = self.masses.exchange(changes.closed, writes)
         return self.replace(masses=tree, num_positive=self.num_positive - count(old > 0))
 
     def _update(self, slots: Array, priorities: Array) -> Self:

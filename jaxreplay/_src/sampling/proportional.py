@@ -66,13 +66,13 @@ class Proportional(Sampler):
 
 
 def leaf_writes(changes: Changes, *values: Array) -> list[tuple[Array, ...]]:
-    """The writes that give the closed slots zeros, and then the opened ones their `values`.
+    """The writes that give the opened slots their `values`, and the vacated ones zeros.
 
-    Each write has its slots, and then an array for each of `values`.
+    Each write has its slots, and then an array for each of `values`. No slot is in both.
     """
     writes = [] if changes.opened is None else [(changes.opened, *values)]
-    if (closed := changes.closed) is not None and not changes.reused:
-        writes.insert(0, (closed, *[jnp.zeros(closed.size, jnp.float32)] * len(values)))
+    if (vacated := changes.vacated) is not None:
+        writes.insert(0, (vacated, *[jnp.zeros(vacated.size, jnp.float32)] * len(values)))
     return writes
 
 
@@ -124,7 +124,7 @@ class ProportionalSelector(ByMass):
     def _close_and_open(self, changes: Changes, priorities: Array | None) -> Self:
         values = jnp.zeros(0, jnp.float32) if priorities is None else priorities
         writes = leaf_writes(changes, values, self._mass_of(values))
-        return self.replace(trees=self.trees.set(writes, changes.disjoint))
+        return self.replace(trees=self.trees.set(writes))
 
     def _update(self, slots: Array, priorities: Array) -> Self:
         return self.replace(trees=self.trees.set_to_largest(slots, priorities, self._mass_of))

@@ -169,7 +169,7 @@ class Survivors(Layout):
             birth=put(self.birth, slots, birth),
             births=wide.plus(self.births, kept.total),
         )
-        return Placement(new, Changes(only(slots < self.size, slots), slots, True), slots, items)
+        return Placement(new, Changes(only(slots < self.size, slots), slots), slots, items)
 
     def reprioritized(self, slots: Array, priorities: Any) -> Self:
         if isinstance(self.eviction, Lowest) and self.eviction.by is None:

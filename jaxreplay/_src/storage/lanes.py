@@ -308,10 +308,11 @@ class Lanes(Layout):
         cursors = self.cursors.set(num_open=num_open, **self.ring.advance(new.kept.total).export())
         episodes, cursors = self.episodes.record(cursors, rows, new.kept, new.ends, new.kind)
         lanes = self.replace(cursors=cursors, episodes=episodes)
-        # Only a write of nearly a whole lane can close a slot and open it again.
-        disjoint = time + self.reach.past + self.reach.future < self.length
         lanes, changes = lanes._open(total + self._waiting(env), time, rows[:: new.each].ravel())
-        changes = changes._replace(closed=self._slots(closes, oldest), disjoint=disjoint)
+        closed = self._slots(closes, oldest)
+        # A row that overwrites an example's first may start another that is drawable at once.
+        vacated = only(~lanes._among_opened(closed, oldest, changes), closed)
+        changes = changes._replace(closed=closed, vacated=vacated)
         return Placement(lanes.replace(cursors=lanes.cursors.settled()), changes, rows, new.data)
 
     @property
@@ -366,6 +367,16 @@ class Lanes(Layout):
         delay = Delay(written, rows, reach.stride, reach.span, depth, reach.priority_from)
         changes = Changes(opened=self._slots(opens, at), delay=delay, opened_before=self._opened)
         return self._with_opened(count(opens, 0)), changes
+
+    def _among_opened(self, slots: Array, at: Array, changes: Changes) -> Array:
+        """Which flat `slots`, at the `[n, env]` positions `at`, are among those that `_open` gave.
+
+        In each lane it looks at consecutive slots, so a slot can be at only one place in its list.
+        """
+        assert changes.opened is not None and changes.delay is not None
+        lanes, first = self._envs.size, changes.delay.recent[:1]
+        place = lax.div(self.wrap(self.row(self._envs, at) - first), jnp.int32(self.reach.stride))
+        return take(changes.opened, (place * lanes + self._envs).ravel()) == slots
 
     def _with_opened(self, more: Array) -> Self:
         """The lanes after so many more slots of each have opened, which is at most all."""

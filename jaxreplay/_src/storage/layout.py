@@ -141,7 +141,7 @@ class ItemRing(Layout):
         kept = Kept.flat(mask, shape)
         rows, lasts = self.ring.place(kept.before, kept.total)
         opened = only(kept.flags & lasts, rows)
-        changes = Changes(only(self.is_open(rows), opened), opened, reused=True)
+        changes = Changes(only(self.is_open(rows), opened), opened)
         return Placement(self.replace(ring=self.ring.advance(kept.total)), changes, opened, items)
 
     def lap(self, slots: Array) -> Array:

@@ -106,11 +106,11 @@ class Tree(struct.PyTreeNode):
         """What a write waits for, so that XLA finishes the last write first."""
         return self.levels[-1] if len(self.levels) > 1 else None
 
-    def set(self, writes: list[Write], disjoint: bool = False, reads: Any = ()) -> Self:
-        """Make the writes in order, once the pytree `reads` has been computed.
+    def set(self, writes: list[Write], reads: Any = ()) -> Self:
+        """Make the writes, once the pytree `reads` has been computed.
 
-        Each write gives distinct slots, or NOWHERE, and their new leaves. If they are `disjoint`, a
-        GPU makes them in one kernel. On a CPU, that would make a step up to 1.4 times as long.
+        Each write gives slots, or NOWHERE, and their new leaves. No slot may come twice, since a
+        GPU makes all writes at once. On a CPU, that would make a step up to 1.4 times as long.
         """
         if not writes:
             return self
@@ -123,16 +123,16 @@ class Tree(struct.PyTreeNode):
         def at_once(leaves: Array, writes: list[Write]) -> Array:
             return in_turn(leaves, [tuple(map(jnp.concatenate, zip(*writes, strict=True)))])
 
-        if disjoint and len(writes) > 1:
+        if len(writes) > 1:
             leaves = by_platform(self.leaves, writes, cuda=at_once, default=in_turn)
         else:
             leaves = in_turn(self.leaves, writes)
         return self._with_leaves(leaves, jnp.concatenate([slots for slots, _ in writes]))
 
-    def exchange(self, slots: Array, writes: list[Write], disjoint: bool) -> tuple[Self, Array]:
+    def exchange(self, slots: Array, writes: list[Write]) -> tuple[Self, Array]:
         """`set`, and the leaves that `slots` had before it, which are 0 for NOWHERE."""
         old = computed_once(jnp.where(slots != NOWHERE, take(self.leaves, slots), 0))
-        return self.set(writes, disjoint, old), old
+        return self.set(writes, old), old
 
     def revise(
         self, slots: Array, codes: Array, rule: Callable[..., tuple[Array, T]]
@@ -199,13 +199,11 @@ class TreePair(struct.PyTreeNode):
     values: Tree
     masses: Tree
 
-    def set(self, writes: list[Write], disjoint: bool) -> Self:
+    def set(self, writes: list[Write]) -> Self:
         """As `Tree.set`, with slots, their values and their masses."""
-        masses = self.masses.set([(slots, mass) for slots, _, mass in writes], disjoint)
+        masses = self.masses.set([(slots, mass) for slots, _, mass in writes])
         # The last update read the values to make its masses, so this write waits for the masses.
-        values = self.values.set(
-            [(slots, value) for slots, value, _ in writes], disjoint, masses._top
-        )
+        values = self.values.set([(slots, value) for slots, value, _ in writes], masses._top)
         return type(self)(values, masses)
 
     def set_to_largest(

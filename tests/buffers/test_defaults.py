@@ -112,6 +112,11 @@ def test_map_data_sees_what_its_function_has_captured_by_now():
     assert buffer.map_data(scaled).contents()[0].tolist() == [*range(0, 6 * 8999, 6), 0]
 
 
+def test_map_data_leaves_invalid_rows_zero_though_its_last_chunk_passes_the_end():
+    buffer = jr.item_buffer(0, 4097).add(5).map_data(lambda items: items + 1)
+    assert buffer.peek(2).data.tolist() == [6, 0] and buffer.contents()[0].sum() == 6
+
+
 def test_map_data_refuses_statistics_of_a_chunk():
     buffer = jr.item_buffer(np.zeros(2, np.float32), 8).add(np.float32([[1, 2], [3, 4]]))
     for fn in lambda x: (x - x.mean()) / x.std(), lambda x: x / jnp.abs(x).max(0):

@@ -174,6 +174,13 @@ def test_masked_items_and_odd_counts_go_to_the_shards_in_turn():
     assert by_shard(empty.add(0).add(np.arange(1, 7))) == [[0, 4], [1, 5], [2, 6], [3]]
 
 
+def test_the_shards_keep_their_turns_as_they_wrap():
+    buffer = jr.sharded(jr.item_buffer, 0, 6, mesh=make_mesh((2,)))
+    for item in range(11):
+        buffer = buffer.add(item)
+    assert buffer.contents()[0].tolist() == [6, 8, 10, 5, 7, 9]
+
+
 @pytest.mark.parametrize(
     ("kind", "sampler", "adds_first"),
     [

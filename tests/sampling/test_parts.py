@@ -72,7 +72,12 @@ def test_the_best_by_a_leaf_of_any_dtype_stay(dtype):
 def test_wrong_environments_that_are_traced_are_dropped():
     empty = jr.sequence_buffer(0, 6, num_envs=3, length=1)
     add = jax.jit(checkify.checkify(lambda envs: empty.add(jnp.array([7, 8]), envs=envs)))
-    for envs, sizes in ([2, 0], [1, 0, 1]), ([3, 1], [0, 1, 0]), ([-1, 0], [1, 0, 0]):
+    for envs, sizes in (
+        ([2, 0], [1, 0, 1]),
+        ([3, 1], [0, 1, 0]),
+        ([2, 3], [0, 0, 1]),
+        ([-1, 0], [1, 0, 0]),
+    ):
         error, buffer = add(jnp.array(envs))
         assert buffer.contents()[1].sum(0).tolist() == sizes and buffer.added == 2
         assert (error.get() is None) == (sum(sizes) == 2)

@@ -235,6 +235,16 @@ def test_another_gamma_is_refused_unless_it_is_abstract(wrapper, tmp_path):
         assert bits(jr.load(tmp_path, like)) == bits(saved)
 
 
+def test_another_gamma_is_refused_behind_a_pool_that_has_none(tmp_path):
+    def make(gamma):
+        demos = jr.item_buffer(jr.Transition(0, 0, 0.0, 0.0, 0, None), 4)
+        return jr.mixture({"demos": demos, "live": discounting(gamma)}, {"demos": 1, "live": 1})
+
+    jr.save(tmp_path, make(0.9))
+    with pytest.raises(ValueError, match=r"gamma of pool 'live' is 0\.9 in the checkpoint"):
+        jr.load(tmp_path, make(0.999))
+
+
 def test_a_function_as_like_takes_no_memory(tmp_path):
     """A buffer of a terabyte could not be made."""
     step = jr.Step(jax.ShapeDtypeStruct((2**20,), np.uint8), 0, 0.0, False, False)

@@ -62,11 +62,11 @@ class DQN:
     def init(self, key: Array, sampler: Any) -> State:
         key, env_key, net_key = jax.random.split(key, 3)
         obs, env_state = jax.vmap(self.env.reset)(jax.random.split(env_key, self.num_envs))
-        example = jaxreplay.Step(
+        template = jaxreplay.Step(
             obs=obs[0], action=0, reward=0.0, terminated=False, truncated=False, final_obs=obs[0]
         )
         buffer = self.make_buffer(
-            example,
+            template,
             self.capacity,
             num_envs=self.num_envs,
             autoreset="same_step",

@@ -136,9 +136,9 @@ def train(seed: int, updates: int, remembers: bool) -> float:
         ), None
 
     start_key, train_key, test_key = jax.random.split(jax.random.key(seed), 3)
-    example = {"obs": jnp.zeros(3), "state": jnp.zeros(HIDDEN), "action": 0, "reward": 0.0}
+    template = {"obs": jnp.zeros(3), "state": jnp.zeros(HIDDEN), "action": 0, "reward": 0.0}
     buffer = jaxreplay.sequence_buffer(
-        example | {"done": False},
+        template | {"done": False},
         20_000,
         num_envs=ENVS,
         length=LENGTH,

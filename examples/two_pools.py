@@ -64,10 +64,10 @@ def learn(q: Array, moves: Move) -> Array:
 
 def train(key: Array, elite_share: Array, episodes: int) -> Array:
     """The greedy policy's score after each episode."""
-    example = Move(0, 0, 0.0, 0.0, 0)
+    template = Move(0, 0, 0.0, 0.0, 0)
     pools = {
-        "all": jaxreplay.item_buffer(example, 20_000),
-        "elite": jaxreplay.item_buffer(example, 50 * SIZE),
+        "all": jaxreplay.item_buffer(template, 20_000),
+        "elite": jaxreplay.item_buffer(template, 50 * SIZE),
     }
     memory = jaxreplay.mixture(pools, {"all": 1 - elite_share, "elite": elite_share})
 

@@ -3,7 +3,7 @@
 #
 # Double DQN learns CartPole from 16 vmapped environments. The buffer shows in three places:
 #
-# - `init` makes a `transition_buffer` from one example `Step`.
+# - `init` makes a `transition_buffer` from a template `Step`.
 # - `act` adds what `env.step` returned. The buffer works out the 5-step returns, and tells a fallen
 #   pole from a time limit.
 # - `learn` samples, weighs the loss, and hands the errors back as priorities.

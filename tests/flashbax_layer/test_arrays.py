@@ -26,6 +26,13 @@ BUNDLES = {
 }
 
 
+def jitted(bundle):
+    """For flashbax's bundles, whose eager calls would compile each of their operations."""
+    options = "batch_size", "sequence_length", "period"
+    sample = jax.jit(lambda *args, **own: bundle.sample(*args, **own), static_argnames=options)
+    return bundle.replace(add=jax.jit(bundle.add), sample=sample)
+
+
 def fields(state):
     return jax.tree.map(
         lambda x: x.tolist(), (state.experience, state.current_index, state.is_full)
@@ -43,7 +50,7 @@ def drawn(buffer, state, **options):
 @pytest.mark.parametrize("state_type", [TrajectoryBufferState, TheirState], ids=["ours", "theirs"])
 @pytest.mark.parametrize("name", BUNDLES)
 def test_plain_arrays_are_sampled_and_added_to(name, state_type):
-    ours, theirs = BUNDLES[name](fbx), BUNDLES[name](flashbax)
+    ours, theirs = BUNDLES[name](fbx), jitted(BUNDLES[name](flashbax))
     given = {"experience": DATA, "current_index": jnp.array(1), "is_full": jnp.array(False)}
     state, twin, add = state_type(**given), TheirState(**given), jax.jit(ours.add)
     assert isinstance(state, state_type) and not ours.can_sample(state)
@@ -81,6 +88,7 @@ def test_replace_keeps_the_structure_under_jit_and_vmap(period):
     ours, theirs = (
         x.make_trajectory_buffer(2, 600, 2, period, 2, None, 7) for x in (fbx, flashbax)
     )
+    theirs = jitted(theirs)
     state, twin = (x.add(x.init({"x": 0}), {"x": DATA["x"][:, :5]}) for x in (ours, theirs))
     for changes in (
         lambda x: {"experience": {"x": 2 * x.experience["x"]}},
@@ -153,6 +161,7 @@ def test_smaller_habits_of_flashbax():
     ours, theirs = (
         x.make_trajectory_buffer(2, 9, 2, 1, 100 / 32, None, 7) for x in (fbx, flashbax)
     )
+    theirs = jitted(theirs)
     state, twin = ours.init({"x": 0}), theirs.init({"x": 0})
     for t in range(5):
         state, twin = (

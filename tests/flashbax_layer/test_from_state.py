@@ -141,11 +141,8 @@ def test_a_poisoned_tree_is_mended():
     assert sample.probabilities.tolist() == [0.25] * 4
 
 
-@pytest.mark.filterwarnings("ignore:::flashbax")
 def test_the_largest_priority_ever_set_stays_the_default():
-    theirs, ours = (
-        x.make_prioritised_item_buffer(4, 1, 2, priority_exponent=1.0) for x in (flashbax, fbx)
-    )
+    theirs, ours = jitted("prioritised_item_buffer", 4, 1, 2, priority_exponent=1.0)
     state = theirs.add(theirs.add(theirs.init(jnp.int32(0)), jnp.int32(1)), jnp.int32(2))
     for priority in 9.0, 2.0:
         state = theirs.set_priorities(state, jnp.array([0]), jnp.array([priority]))

@@ -10,7 +10,7 @@ import jaxreplay as jr
 from tests.support.draws import KEY, keys
 
 pytestmark = pytest.mark.filterwarnings("ignore:::flashbax")
-ROLLOUTS = jnp.arange(36).reshape(3, 6, 2)  # [rollout, time, env]
+ROLLOUTS = np.arange(36, dtype=np.int32).reshape(3, 6, 2)  # [rollout, time, env]
 ZERO, BATCH, ROWS = jnp.int32(0), 16, 1024
 both_samplers = pytest.mark.parametrize("prioritized", [False, True])
 
@@ -26,7 +26,7 @@ def compare(fns, state, buffer, prioritized, theirs=lambda x: x, ours=lambda x: 
     def by_example(data, probabilities):
         return dict(zip(map(tuple, data.reshape(ROWS, -1).tolist()), probabilities, strict=True))
 
-    sample, batch = their_rows(state), buffer.sample(KEY, ROWS)
+    sample, batch = jax.device_get((their_rows(state), buffer.sample(KEY, ROWS)))
     wanted = np.full(ROWS, 1 / int(buffer.size))
     if prioritized:
         errors = [
@@ -34,7 +34,7 @@ def compare(fns, state, buffer, prioritized, theirs=lambda x: x, ours=lambda x: 
         ]
         state = jax.jit(fns.set_priorities)(state, sample.indices, abs(errors[0]) + 1e-6)
         buffer = buffer.update_priorities(batch.index, errors[1])
-        sample, batch = their_rows(state), buffer.sample(KEY, ROWS)
+        sample, batch = jax.device_get((their_rows(state), buffer.sample(KEY, ROWS)))
         wanted = sample.probabilities.tolist()
     expected = by_example(theirs(sample.experience), wanted)
     assert by_example(ours(batch.data), batch.probability.tolist()) == pytest.approx(
@@ -65,7 +65,7 @@ def test_flat(prioritized):
     for rollout in ROLLOUTS:
         state = jax.jit(fns.add)(state, rollout.T)
         buffer = buffer.add(jr.Step(rollout, *[0 * rollout] * 4))
-    pairs = lambda x: jnp.stack([x.first, x.second], 1), lambda t: jnp.stack([t.obs, t.next_obs], 1)
+    pairs = lambda x: np.stack([x.first, x.second], 1), lambda t: np.stack([t.obs, t.next_obs], 1)
     compare(fns, state, buffer, prioritized, *pairs)
 
 
@@ -85,7 +85,7 @@ def test_queue():
     state, buffer = fns.init(ZERO), jr.item_buffer(ROLLOUTS[0, 0], 8)
     for rollout in ROLLOUTS[:2]:
         assert fns.can_add(state) and buffer.size + 6 <= buffer.capacity
-        state, sample = fns.sample(fns.add(state, rollout.T))
+        state, sample = jax.jit(fns.sample)(jax.jit(fns.add)(state, rollout.T))
         buffer, batch = buffer.add(rollout).pop(4)
         assert batch.data.T.tolist() == sample.experience.tolist()
 

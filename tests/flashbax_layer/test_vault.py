@@ -44,6 +44,8 @@ def steps(start, stop):
 
 def start(library=fbx, vault_type=Vault, **options):
     buffer = library.make_trajectory_buffer(2, 4, 2, 1, 2, max_length_time_axis=8)
+    if library is flashbax:  # Its eager add would compile each of its operations.
+        buffer = buffer.replace(add=jax.jit(buffer.add))
     state = buffer.init(jax.tree.map(lambda x: x[0, 0], steps(0, 1)))
     return buffer, state, vault_type("runs", state.experience, vault_uid="a", **options)
 

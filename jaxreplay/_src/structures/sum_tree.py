@@ -109,8 +109,9 @@ class Tree(struct.PyTreeNode):
     def set(self, writes: list[Write], reads: Any = ()) -> Self:
         """Make the writes, once the pytree `reads` has been computed.
 
-        Each write gives slots, or NOWHERE, and their new leaves. No slot may come twice, since a
-        GPU makes all writes at once. On a CPU, that would make a step up to 1.4 times as long.
+        Each write gives slots, or NOWHERE, and their new leaves. A slot that comes twice must have
+        the same leaf both times, since a GPU makes all writes at once, in no fixed order. On a CPU,
+        joining them would make a step up to 1.4 times as long.
         """
         if not writes:
             return self
